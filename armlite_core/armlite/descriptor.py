@@ -1,0 +1,61 @@
+"""What a layer type is: its parameters, the outputs that follow from its inputs, and its meaning in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from armlite.errors import require
+from armlite.frozen import Frozen
+from armlite.tensor import Array, Tensor, TensorInfo
+
+if TYPE_CHECKING:
+    from armlite.graph import Graph
+
+Infos = Sequence[TensorInfo]
+Arrays = Sequence[Array]
+
+
+class Descriptor(Frozen):
+    """Subclass this, with `infer` and `evaluate`, to add a layer type. Weights are inputs, not fields."""
+
+    arity: ClassVar[tuple[int, int | None]] = (1, 1)
+    """The least and the greatest number of inputs."""
+    rescales: ClassVar[bool] = False
+    """Whether a quantised output may have a scale, zero point and type of its own."""
+    per_channel_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs that may have a scale for each channel."""
+    takes_unranked: ClassVar[bool] = False
+    folds_on_import: ClassVar[bool] = True
+    """False keeps the layer, even with constant inputs, until the optimizer has seen it."""
+
+    def infer(self, inputs: Infos) -> Infos:
+        """The outputs that these inputs give. Raises `ArmliteError` for inputs that the layer cannot take."""
+        raise NotImplementedError
+
+    def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
+        """The reference answer. It leaves `arrays` untouched, and may return views of them."""
+        raise NotImplementedError
+
+    def check_output(self, inputs: Infos, inferred: TensorInfo, declared: TensorInfo) -> None:
+        """Refuse an output whose declared type or quantisation the layer cannot produce."""
+        if self.rescales and inferred.quantization and declared.quantization:
+            require(declared.quantization.axis is None, "the output must have one scale, not one for each channel")
+            require(declared.dtype.itemsize <= 4, f"cannot give a quantised {declared.dtype} output")
+        else:
+            same = (inferred.dtype, inferred.quantization) == (declared.dtype, declared.quantization)
+            require(same, f"gives {inferred}, but its output is declared as {declared}")
+
+    def macs(self, inputs: Infos, outputs: Infos) -> int:
+        """The multiply-accumulates in one run, for layers that are made of them."""
+        return 0
+
+    def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
+        """While a graph is folded: the outputs, if what is known of `inputs` settles them, or a closer descriptor."""
+        return self
+
+    @property
+    def label(self) -> str:
+        """The type, with whatever tells its variants apart."""
+        variant = self.__dict__.get("op")
+        return f"{type(self).__name__}({variant})" if variant else type(self).__name__

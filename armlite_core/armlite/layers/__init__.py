@@ -1,0 +1,62 @@
+"""The layer types. Each module holds a family: descriptors, validation and the NumPy reference."""
+
+from armlite.descriptor import Descriptor
+from armlite.layers import numerics
+from armlite.layers.control import If, While
+from armlite.layers.convolution import Conv2d, Conv3d, DepthwiseConv2d, TransposeConv2d, TransposeConv3d
+from armlite.layers.deferred import Deferred
+from armlite.layers.elementwise import Elementwise, Select
+from armlite.layers.gather import Gather, GatherNd
+from armlite.layers.matmul import Attention, FullyConnected, MatMul
+from armlite.layers.movement import Broadcast, Concat, Pad, Reshape, ShapeOf, Slice, Split, Tile, Transpose
+from armlite.layers.normalization import LocalResponseNorm, Normalize, Softmax
+from armlite.layers.pooling import Pool2d, Pool3d
+from armlite.layers.quantization import Bitcast, Dequantize, DynamicQuantize, Quantize
+from armlite.layers.reduction import ArgReduce, Reduce
+from armlite.layers.resize import Resize
+from armlite.layers.unary import Cast, Unary
+from armlite.layers.window import Window
+
+__all__ = [
+    "ArgReduce",
+    "Attention",
+    "Bitcast",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Conv2d",
+    "Conv3d",
+    "Deferred",
+    "DepthwiseConv2d",
+    "Dequantize",
+    "Descriptor",
+    "DynamicQuantize",
+    "Elementwise",
+    "FullyConnected",
+    "Gather",
+    "GatherNd",
+    "If",
+    "LocalResponseNorm",
+    "MatMul",
+    "Normalize",
+    "Pad",
+    "Pool2d",
+    "Pool3d",
+    "Quantize",
+    "Reduce",
+    "Reshape",
+    "Resize",
+    "Select",
+    "ShapeOf",
+    "Slice",
+    "Softmax",
+    "Split",
+    "Tile",
+    "Transpose",
+    "TransposeConv2d",
+    "TransposeConv3d",
+    "Unary",
+    "While",
+    "Window",
+    "numerics",
+]

@@ -1,0 +1,141 @@
+"""Layers that hold graphs of their own. What a body uses from outside is passed to it as an input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self
+
+from armlite._limits import limits
+from armlite.descriptor import Arrays, Descriptor, Infos
+from armlite.errors import ArmliteError, require
+from armlite.graph import Folding, Graph
+from armlite.layers.checks import product, require_alike
+from armlite.tensor import Tensor, TensorInfo
+
+Runner = Callable[..., Arrays]
+
+
+class ControlFlow(Descriptor):
+    takes_unranked = True
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return tuple(value for value in self.__dict__.values() if isinstance(value, Graph))
+
+    def with_bodies(self, change: Callable[[Graph], Graph]) -> Self:
+        return self.replace(**{name: change(body) for name, body in self.__dict__.items() if isinstance(body, Graph)})
+
+    def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
+        """Run the layer, given a function from inputs to outputs for each of `bodies`."""
+        raise NotImplementedError
+
+    def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
+        return self.execute([body.evaluate for body in self.bodies], arrays)
+
+
+class If(ControlFlow):
+    """The first input is one bool. The others go to the branch that it picks."""
+
+    arity = (1, None)
+
+    then_body: Graph
+    else_body: Graph
+
+    def infer(self, inputs: Infos) -> Infos:
+        _require_flag(inputs[0])
+        for body in self.bodies:
+            _require_accepts(body, inputs[1:])
+        a, b = (body.results for body in self.bodies)
+        require(len(a) == len(b), f"the branches give {len(a)} and {len(b)} outputs")
+        return [_either(one.info, other.info) for one, other in zip(a, b)]
+
+    def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
+        self.infer([tensor.info for tensor in inputs])
+        flag, *operands = inputs
+        if flag.value is not None:
+            return graph.inline(self.then_body if flag.value.all() else self.else_body, operands)
+
+        def fitted(body: Graph) -> Graph:
+            try:
+                return _fit(operands, graph.folding, body)
+            except ArmliteError:
+                return body  # a branch that is never taken for these shapes need not suit them
+
+        return self.with_bodies(fitted)
+
+    def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
+        require(arrays[0].size == 1, f"the condition must be one bool, not {arrays[0].size}")
+        return runners[0 if arrays[0].all() else 1](*arrays[1:])
+
+
+class While(ControlFlow):
+    """Both graphs take all the inputs. `body` gives new values for the leading ones, which are also the outputs."""
+
+    arity = (1, None)
+
+    condition: Graph
+    body: Graph
+
+    def infer(self, inputs: Infos) -> Infos:
+        for body in self.bodies:
+            _require_accepts(body, inputs)
+        require(len(self.condition.outputs) == 1, "the condition must have one output")
+        _require_flag(self.condition.results[0].info)
+        updates = [tensor.info for tensor in self.body.results]
+        require(len(updates) <= len(inputs), f"the body gives {len(updates)} values for {len(inputs)} inputs")
+        for body in self.bodies:
+            _require_accepts(body, [*updates, *inputs[len(updates) :]])
+        return [_either(start, update) for start, update in zip(inputs, updates)]
+
+    def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
+        self.infer([tensor.info for tensor in inputs])
+        count = len(self.body.outputs)
+        carried, declared = [tensor.info for tensor in inputs[:count]], [t.info for t in self.body.sources]
+        # Assume that shapes hold from turn to turn, and give that up for each value that proves otherwise.
+        while True:
+            known: list[TensorInfo | Tensor] = [*carried, *inputs[count:]]
+            try:
+                fitted = self.with_bodies(partial(_fit, known, graph.folding))
+            except ArmliteError:
+                return self  # the body need not suit the starting values of a loop that never runs
+            results = fitted.body.results
+            widened = [info if info == new.info else loose for info, new, loose in zip(carried, results, declared)]
+            if widened == carried:
+                return fitted
+            carried = widened
+
+    def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
+        condition, body = runners
+        values, count, turns = list(arrays), len(self.body.outputs), 0
+        while condition(*values)[0].all():
+            turns += 1
+            limits.check("loop_iterations", turns, "the loop")
+            values[:count] = body(*values)
+        return values[:count]
+
+
+def _fit(known: Sequence[TensorInfo | Tensor], folding: Folding, body: Graph) -> Graph:
+    return body.specialise(dict(zip(body.inputs, known)), folding)
+
+
+def _require_flag(info: TensorInfo) -> None:
+    if info.dtype != bool or product(info.shape) not in (None, 1):
+        raise ArmliteError(f"the condition must be one bool, not {info}")
+
+
+def _require_accepts(body: Graph, inputs: Infos) -> None:
+    require(not body.states, "a body cannot have state of its own; pass it in and out")
+    require(len(body.inputs) == len(inputs), f"a body takes {len(body.inputs)} inputs, not {len(inputs)}")
+    for tensor, given in zip(body.sources, inputs):
+        require_alike(tensor.info, given)
+        if given.ranked and not tensor.info.admits(given.shape):
+            raise ArmliteError(f"a body takes {tensor.info}, not {given}")
+
+
+def _either(a: TensorInfo, b: TensorInfo) -> TensorInfo:
+    """What is known of a tensor that may be either."""
+    require_alike(a, b)
+    if a.rank != b.rank or not (a.ranked and b.ranked):
+        return a.replace(ranked=False)
+    return a.with_shape([one if one == other else None for one, other in zip(a.shape, b.shape)])

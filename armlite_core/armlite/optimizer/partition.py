@@ -1,0 +1,51 @@
+"""Cutting an assigned graph into subgraphs that can run one after another."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping
+
+from armlite.backends.contract import Backend
+from armlite.backends.workload import Subgraph
+from armlite.graph import Graph, Layer
+from armlite.tensor import Tensor
+
+
+def partition(graph: Graph, homes: Mapping[Layer, Backend]) -> list[tuple[Backend, Subgraph]]:
+    runs = _schedule(graph, homes)
+    needed_later, parts = set(graph.results), []
+    for layers in reversed(runs):
+        made = [tensor for layer in layers for tensor in layer.outputs]
+        inside = set(made)
+        read = dict.fromkeys(t for layer in layers for t in layer.inputs if t.value is None and t not in inside)
+        outputs = tuple(tensor for tensor in made if tensor in needed_later)
+        parts.append((homes[layers[0]], Subgraph(tuple(layers), tuple(read), outputs)))
+        needed_later.update(read)
+    return parts[::-1]
+
+
+def _schedule(graph: Graph, homes: Mapping[Layer, Backend]) -> list[list[Layer]]:
+    """Stay with one backend for as long as any of its layers is ready. Runs in a valid order cannot form a cycle."""
+    readers: defaultdict[Tensor, list[int]] = defaultdict(list)
+    ready: defaultdict[Backend, list[int]] = defaultdict(list)
+    waiting = []
+    for index, layer in enumerate(graph.layers):
+        awaited = {tensor for tensor in layer.inputs if graph.producer(tensor)}
+        waiting.append(len(awaited))
+        for tensor in awaited:
+            readers[tensor].append(index)
+        if not awaited:
+            ready[homes[layer]].append(index)
+    runs: list[list[Layer]] = []
+    while queues := [queue for queue in ready.values() if queue]:
+        queue = min(queues, key=lambda queue: queue[0])
+        runs.append([])
+        while queue:
+            layer = graph.layers[heapq.heappop(queue)]
+            runs[-1].append(layer)
+            for index in (index for tensor in layer.outputs for index in readers[tensor]):
+                waiting[index] -= 1
+                if not waiting[index]:
+                    heapq.heappush(ready[homes[graph.layers[index]]], index)
+    return runs

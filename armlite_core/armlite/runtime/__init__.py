@@ -1,0 +1,1 @@
+"""Running a model: plans, their memory, and the checks on inputs."""

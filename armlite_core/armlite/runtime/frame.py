@@ -1,0 +1,74 @@
+"""A frame: the memory for one run of a plan at a time, with every workload bound to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from armlite.backends.memory import HOST, Memory, Slot, contents
+from armlite.backends.workload import Task
+from armlite.errors import require
+from armlite.optimizer.assignment import Stage
+from armlite.runtime.plan import Copy, Plan
+from armlite.runtime.state import StateStore
+from armlite.tensor import Array, Tensor
+
+
+class Frame:
+    def __init__(self, plan: Plan, state: StateStore) -> None:
+        graph = plan.graph
+        self._layout = plan.arenas
+        self._arenas = {memory: memory.allocate(arena.size) for memory, arena in plan.arenas.items()}
+        self._buffers: dict[tuple[Tensor, Memory], Any] = {
+            (record.tensor, HOST): buffer for record, buffer in zip(graph.states, state.current)
+        }
+        self.inputs: list[Array] = [self._buffer(tensor) for tensor in graph.inputs.values()]
+        self.finish: list[Callable[[], object]] = []
+        """What remains to do for the state after the last step."""
+        for record, following in zip(graph.states, state.following):
+            update = record.update
+            if graph.producer(update) and update.info.is_static and (update, HOST) not in self._buffers:
+                self._buffers[update, HOST] = following
+            else:
+                self.finish.append(partial(_carry, record.tensor.name, self._buffer(update), following))
+        self.tasks = [self._bind(time, step) for time, step in enumerate(plan.steps)]
+        self.outputs: dict[str, Array | Slot] = {name: self._buffer(tensor) for name, tensor in graph.outputs.items()}
+        current = {id(buffer) for buffer in state.current}
+        for name, buffer in self.outputs.items():
+            if id(buffer) in current:  # the commit is about to overwrite it
+                self.outputs[name] = kept = Slot()
+                self.finish.append(partial(kept.__setitem__, ..., contents(buffer)))
+        if graph.states:
+            self.finish.append(state.commit)
+        self.calls = [*(task.run for task in self.tasks), *self.finish]
+
+    def _buffer(self, tensor: Tensor, memory: Memory = HOST) -> Any:
+        if tensor.value is not None:
+            return tensor.value
+        if (tensor, memory) not in self._buffers:
+            self._buffers[tensor, memory] = (
+                memory.view(self._arenas[memory], self._layout[memory].offsets[tensor], tensor.info)
+                if tensor.info.is_static
+                else Slot()
+            )
+        return self._buffers[tensor, memory]
+
+    def _bind(self, time: int, step: Stage | Copy) -> Task:
+        if isinstance(step, Copy):
+            device = step.source if step.destination is HOST else step.destination
+            move = device.read if step.destination is HOST else device.write
+            return Task(partial(move, self._buffer(step.tensor, device), step.tensor.info, self._buffer(step.tensor)))
+        memory = step.backend.memory
+        inputs, outputs = (
+            [self._buffer(tensor, memory) for tensor in tensors]
+            for tensors in (step.subgraph.inputs, step.subgraph.outputs)
+        )
+        scratch = memory.scratch(self._arenas[memory], self._layout[memory].offsets[time], step.workload.scratch_bytes)
+        return step.workload.bind(inputs, outputs, scratch)
+
+
+def _carry(name: str, source: Array | Slot, following: Array) -> None:
+    value = contents(source)
+    require(value.shape == following.shape, f"state {name!r} has the shape {following.shape}, not {value.shape}")
+    following[...] = value
