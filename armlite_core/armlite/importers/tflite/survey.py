@@ -1,0 +1,95 @@
+"""Looking over all that a subgraph will run before any of it is built: its size, its depth and what is unsupported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from armlite._limits import limits
+from armlite.errors import ArmliteError
+from armlite.importers.tflite import operators
+from armlite.importers.tflite.file import ModelFile, StoredOperator
+from armlite.importers.tflite.flatbuffer import damaged
+from armlite.importers.tflite.lowering import Call, PluginLowering, Rule
+from armlite.tensor import Tensor
+
+# The operators that `builder` handles itself, with their tables of options.
+STRUCTURAL = {
+    "IF": "If",
+    "WHILE": "While",
+    "CALL_ONCE": "CallOnce",
+    "VAR_HANDLE": "VarHandle",
+    "READ_VARIABLE": None,
+    "ASSIGN_VARIABLE": None,
+}
+
+
+@dataclass(frozen=True)
+class _PluginRule:
+    lower: PluginLowering
+
+    def __call__(self, call: Call) -> list[Tensor]:
+        return list(self.lower(call.graph, call.inputs, call.node.custom_options, call.node.outputs))
+
+
+def bodies(operator: StoredOperator) -> list[int]:
+    """The subgraphs that the operator runs."""
+    if operator.is_custom or operator.kind not in ("IF", "WHILE", "CALL_ONCE"):
+        return []
+    return list(operator.options(STRUCTURAL[operator.kind]).values())
+
+
+class Survey:
+    def __init__(self, file: ModelFile, root: int) -> None:
+        self._file = file
+        self._unsupported: set[tuple[str, bool]] = set()
+        self._extents: dict[int, tuple[int, int, bool]] = {}
+        count, depth, self.assigns = self._measure(root, ())
+        """Whether a run, as opposed to the initialisation, writes to any resource variable."""
+        limits.check("layers", count, "the model")
+        limits.check("subgraph_depth", depth, "the nesting of subgraphs")
+        if self._unsupported:
+            raise ArmliteError(_describe(self._unsupported))
+
+    def rule(self, operator: StoredOperator) -> Rule | None:
+        if not operator.is_custom:
+            return operators.BUILTIN_RULES.get(operator.kind)
+        return operators.CUSTOM_RULES.get(operator.kind) or self._plugin_rules.get(operator.kind)
+
+    @cached_property
+    def _plugin_rules(self) -> dict[str, Rule]:
+        from armlite.backends.discovery import custom_operators  # loads every plugin, so only when one is needed
+
+        return {name: Rule(_PluginRule(lower)) for name, lower in custom_operators("tflite").items()}
+
+    def _measure(self, index: int, callers: tuple[int, ...]) -> tuple[int, int, bool]:
+        """The operators in a subgraph with each body written out, the depth of the bodies, and whether it assigns."""
+        if index in callers:
+            raise damaged(f"subgraph {index} runs itself")
+        limits.check("subgraph_depth", len(callers), "the nesting of subgraphs")
+        if index not in self._extents:
+            count, depth, assigns = 0, 0, False
+            for operator in self._file.subgraph(index).operators:
+                if (operator.is_custom or operator.kind not in STRUCTURAL) and not self.rule(operator):
+                    self._unsupported.add((operator.kind, operator.is_custom))
+                count, assigns = count + 1, assigns or operator.kind == "ASSIGN_VARIABLE"
+                for body in bodies(operator):
+                    inner_count, inner_depth, inner_assigns = self._measure(body, (*callers, index))
+                    count, depth = count + inner_count, max(depth, inner_depth + 1)
+                    assigns |= inner_assigns and operator.kind != "CALL_ONCE"
+            self._extents[index] = count, depth, assigns
+        return self._extents[index]
+
+
+def _describe(unsupported: Iterable[tuple[str, bool]]) -> str:
+    custom = [kind for kind, is_custom in unsupported if is_custom]
+    if "edgetpu-custom-op" in custom:
+        return "the model is compiled for an Edge TPU; use the .tflite file that was given to edgetpu_compiler"
+    names = ", ".join(f"{kind[:80]} (custom)" if is_custom else kind for kind, is_custom in sorted(unsupported))
+    remedies = []
+    if any(kind.startswith("Flex") for kind in custom):
+        remedies.append("Flex operators need TensorFlow itself, so convert the model with TFLITE_BUILTINS alone")
+    if not all(kind.startswith("Flex") for kind in custom):
+        remedies.append("a plugin can add a custom operator")
+    return f"the model uses unsupported operators: {names}; {'; '.join(remedies) or 'export it without them'}"
