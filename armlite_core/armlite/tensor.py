@@ -177,5 +177,11 @@ class Tensor:
             raise NotYetKnown(f"tensor {self.name!r} is not a constant")
         return self.value
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for field, value in state[1].items():
+            setattr(self, field, value)
+        if self.value is not None:
+            self.value.flags.writeable = False  # pickle forgets this, and shared packed weights rely on it
+
     def __repr__(self) -> str:
         return f"<{'Tensor' if self.value is None else 'constant'} {self.name!r} {self.info}>"

@@ -13,6 +13,7 @@ from typing import Any
 import pluggy
 from pydantic import ValidationError
 
+from armlite._locks import fork_safe
 from armlite.backends import hooks, ref
 from armlite.backends.contract import CONTRACT, Backend, Unavailable
 from armlite.errors import ArmliteError, ArmliteWarning, did_you_mean
@@ -23,7 +24,7 @@ GROUP = "armlite.backends"
 _manager = pluggy.PluginManager("armlite")
 _manager.add_hookspecs(hooks)
 _manager.register(ref)
-_lock = threading.RLock()
+_lock = fork_safe(threading.RLock())
 _classes: dict[str, type[Backend]] = {"ref": ref.RefBackend}
 _provided: dict[int, list[str]] = {}
 _load_failures: dict[str, str | None] = {}
@@ -110,7 +111,7 @@ def select(
     """The usable backends among `choices`, in order; by default the CPU backends, best first."""
     backends: dict[str, Backend] = {}
     problems = []
-    for choice in _ranked() if choices is None else choices:
+    for choice in ranked() if choices is None else choices:
         name = choice if isinstance(choice, str) else choice.name
         try:
             if name not in backends:
@@ -125,7 +126,7 @@ def select(
         if not backends:
             raise ArmliteError(f"no backend is left to run on: {'; '.join(problems) or 'the list is empty'}")
         for problem in problems:
-            warnings.warn(problem, ArmliteWarning, stacklevel=4)
+            warnings.warn(problem, ArmliteWarning, stacklevel=5)
     return list(backends.values())
 
 
@@ -149,7 +150,14 @@ def custom_operators(file_format: str) -> dict[str, Callable[..., Any]]:
     return {name: lower for where, name, lower in found if where == file_format}
 
 
-def _ranked() -> list[str]:
+def version(name: str) -> str | None:
+    """That of the distribution that installed the backend, if one did."""
+    entry = _installed().get(name)
+    return entry.dist.version if entry and entry.dist else None
+
+
+def ranked() -> list[str]:
+    """The installed CPU backends, best first."""
     _load_all()
     return sorted((name for name, kind in _classes.items() if kind.rank is not None), key=lambda n: -_rank(n))
 

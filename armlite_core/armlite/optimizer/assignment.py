@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from armlite.backends.contract import Backend, Rejected
@@ -10,6 +10,10 @@ from armlite.backends.workload import Group, Subgraph, Workload
 from armlite.errors import ArmliteError
 from armlite.graph import Graph, Layer
 from armlite.optimizer.partition import partition
+
+Bars = Mapping[Layer, Mapping[str, str]]
+"""For some layers, the backends that are not to be asked, each with the reason."""
+PINNED = "the layer is pinned to"
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Placement:
     refusals: dict[str, str]
     origins: tuple[str, ...] = ()
     """The layers of the original network that were folded into this one."""
+    within: tuple[str, ...] = ()
+    """The If and While layers whose bodies hold this one, outermost first."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,14 @@ class Stage:
 
 
 def assign(
-    graph: Graph, backends: Sequence[Backend], compile_on: Callable[[Backend, Subgraph], Workload]
+    graph: Graph,
+    backends: Sequence[Backend],
+    compile_on: Callable[[Backend, Subgraph], Workload],
+    bars: Bars | None = None,
 ) -> tuple[list[Stage], dict[Layer, Placement]]:
     refusals: dict[Layer, dict[str, str]] = {layer: {} for layer in graph.layers}
-    homes = _find_homes(graph.layers, backends, refusals)
+    bars = bars or {}
+    homes = _find_homes(graph.layers, backends, bars, refusals)
     compiled: dict[tuple[Backend, Subgraph], Workload] = {}
     while True:
         parts = partition(graph, homes)
@@ -62,7 +72,7 @@ def assign(
                 raise _plugin_fault(backend, "compile", subgraph.layers[0], error) from error
         if not rejected:
             break
-        homes |= _find_homes(rejected, backends, refusals)
+        homes |= _find_homes(rejected, backends, bars, refusals)
     placement = {
         layer: Placement(layer.name, layer.type, homes[layer].name, refusals[layer], layer.origins)
         for layer in graph.layers
@@ -71,12 +81,13 @@ def assign(
 
 
 def _find_homes(
-    layers: Sequence[Layer], backends: Sequence[Backend], refusals: dict[Layer, dict[str, str]]
+    layers: Sequence[Layer], backends: Sequence[Backend], bars: Bars, refusals: dict[Layer, dict[str, str]]
 ) -> dict[Layer, Backend]:
     homes = {}
     for layer in layers:
+        barred = bars.get(layer, {})
         for backend in backends:
-            reason = refusals[layer].get(backend.name) or _refusal(backend, layer)
+            reason = refusals[layer].get(backend.name) or barred.get(backend.name) or _refusal(backend, layer)
             if reason is None:
                 homes[layer] = backend
                 break
@@ -87,7 +98,9 @@ def _find_homes(
             for layer in homeless[:10]
         )
         more = f" and {len(homeless) - 10} more" if len(homeless) > 10 else ""
-        raise ArmliteError(f"no backend takes {details}{more}; add a backend that does, or allow fallback to ref")
+        pinned = any(PINNED in reason for layer in homeless for reason in bars.get(layer, {}).values())
+        remedy = "change the pin" if pinned else "add a backend that does, or allow fallback to ref"
+        raise ArmliteError(f"no backend takes {details}{more}; {remedy}")
     return homes
 
 

@@ -3,77 +3,132 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from armlite.backends.contract import Backend
-from armlite.backends.ref import RefBackend
-from armlite.backends.workload import Subgraph, Workload
-from armlite.errors import ArmliteError
+from armlite._locks import fork_safe
+from armlite.errors import ArmliteError, NotYetKnown
 from armlite.graph import Graph
-from armlite.layers.control import Runner
-from armlite.optimizer.assignment import assign
 from armlite.optimizer.passes import tidy
 from armlite.runtime.frame import Frame
-from armlite.runtime.plan import Plan, check_sizes
+from armlite.runtime.inputs import checked_inputs
+from armlite.runtime.outputs import Delivery
+from armlite.runtime.plan import Plan
+from armlite.runtime.samples import Shapes, likely_shapes
 from armlite.runtime.state import StateStore
 from armlite.tensor import Array
 
 MAX_PLANS = 32
-Shapes = tuple[tuple[int, ...], ...]
+SPARE_FRAME_BYTES = 64 << 20
+"""How much working memory is kept for shapes other than the latest."""
 
 
 class Executor:
-    """A tidied graph, with a bounded cache of plans by input shapes."""
+    """A tidied graph, with a bounded cache of plans by input shapes. Threads may share it if it has no state."""
 
-    def __init__(self, graph: Graph, backends: Sequence[Backend], state: StateStore | None = None) -> None:
-        self.graph, self.backends = graph, backends
-        self.state = state or StateStore(graph.states)
-        self.latest: Plan | None = None
+    def __init__(self, graph: Graph, make_plan: Callable[[Graph], Plan], state: StateStore) -> None:
+        self.graph, self.state, self.make_plan = graph, state, make_plan
+        self.inputs = {name: tensor.info for name, tensor in graph.inputs.items()}
+        self.is_static = all(info.is_static for info in self.inputs.values())
+        self._latest: Plan | None = None
+        self._idle: list[Frame] = []
+        """The idle frames of the latest plan."""
         self._plans: dict[Shapes, Plan] = {}
-        self._lock = threading.RLock()
+        # Two locks, so that a thread with a known shape need not wait while another compiles for a new one.
+        self._cache_lock, self._compile_lock = fork_safe(threading.Lock()), fork_safe(threading.Lock())
 
-    def plan(self, shapes: Shapes) -> Plan:
-        with self._lock:
-            plan = self._plans.pop(shapes, None) or self._compile(shapes)
-            self._plans[shapes] = self.latest = plan  # the most recently used comes last
-            if len(self._plans) > MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            return plan
+    def run(self, inputs: Sequence[Any]) -> dict[str, Array]:
+        """The usual call: arrays like those of the last run go straight to a frame that is already bound."""
+        idle = self._idle
+        try:
+            frame = idle.pop()
+        except IndexError:
+            pass
+        else:
+            try:
+                results = frame.try_run(inputs) or frame.try_run(self._in_order(inputs))
+            finally:
+                idle.append(frame)
+            if results:
+                return results
+        return self.run_checked(inputs)
 
-    def run(self, plan: Plan, arrays: Sequence[Array]) -> dict[str, Array]:
+    def run_checked(self, inputs: Sequence[Any], out: Any = None, floats: bool = False) -> dict[str, Array]:
+        arrays = checked_inputs(inputs, self.inputs, floats)
+        plan = self.plan(tuple(array.shape for array in arrays))
+        delivery = Delivery(plan.graph.outputs, out, floats)
         try:
             frame = plan.idle.pop()
         except IndexError:
+            self._drop_spare_frames()
             frame = Frame(plan, self.state)
         try:
-            for buffer, array in zip(frame.inputs, arrays):
-                buffer[...] = array
-            for call in frame.calls:
-                call()
-            return {name: buffer.copy() for name, buffer in frame.outputs.items()}
+            frame.fill(arrays)
+            frame.execute()
+            return delivery.collect(frame)
         finally:
             plan.idle.append(frame)
 
-    def _compile(self, shapes: Shapes) -> Plan:
-        graph = self.graph
-        for (name, tensor), shape in zip(graph.inputs.items(), shapes):
-            if not tensor.info.admits(shape):
-                raise ArmliteError(f"input {name!r} wants {tensor.info}, but got the shape {shape}")
-        if not all(tensor.info.is_static for tensor in graph.inputs.values()):
-            known = {name: tensor.info.with_shape(shape) for (name, tensor), shape in zip(graph.inputs.items(), shapes)}
-            graph = tidy(graph.specialise(known))
-        check_sizes(graph)
-        return Plan(graph, *assign(graph, self.backends, self._compile_on))
+    def plan(self, shapes: Shapes) -> Plan:
+        """The plan for shapes that the inputs admit."""
+        return self._recall(shapes) or self._compile(shapes, self._specialised(shapes))
 
-    def _compile_on(self, backend: Backend, subgraph: Subgraph) -> Workload:
-        if isinstance(backend, RefBackend):
-            return backend.compile(subgraph, partial(_compile_body, self.backends))
-        return backend.compile(subgraph)
+    def current_plan(self) -> Plan:
+        """The plan of the latest run or, before any, one for the likeliest shapes that the graph can follow."""
+        if self._latest:
+            return self._latest
+        problems = []
+        for shapes in likely_shapes(self.graph):
+            try:
+                graph = self._specialised(shapes)
+            except ArmliteError as problem:
+                problems.append(problem)
+            else:
+                return self._compile(shapes, graph)
+        raise NotYetKnown(
+            f"the input sizes cannot be guessed, as {problems[0]}; give the shapes, or run the model once"
+        )
 
+    def _in_order(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if len(inputs) == 1 and type(inputs[0]) is dict and len(inputs[0]) == len(self.inputs):
+            return list(map(inputs[0].get, self.inputs))
+        return inputs
 
-def _compile_body(backends: Sequence[Backend], body: Graph) -> Runner:
-    if not all(tensor.info.is_static for tensor in body.sources):
-        return body.evaluate  # shapes that change from turn to turn would compile at every turn
-    executor = Executor(body, backends)
-    return lambda *arrays: list(executor.run(executor.plan(tuple(a.shape for a in arrays)), arrays).values())
+    def _specialised(self, shapes: Shapes) -> Graph:
+        if self.is_static:
+            return self.graph
+        known = {name: info.with_shape(shape) for (name, info), shape in zip(self.inputs.items(), shapes)}
+        try:
+            return tidy(self.graph.specialise(known))
+        except ArmliteError as error:
+            given = ", ".join(f"{name!r} of shape {info.shape}" for name, info in known.items())
+            raise type(error)(f"the model cannot take {given}: {error}") from None
+
+    def _compile(self, shapes: Shapes, graph: Graph) -> Plan:
+        with self._compile_lock:
+            if known := self._recall(shapes):
+                return known
+            plan = self.make_plan(graph)
+            with self._cache_lock:
+                self._make_latest(shapes, plan)
+            return plan
+
+    def _recall(self, shapes: Shapes) -> Plan | None:
+        with self._cache_lock:
+            if plan := self._plans.pop(shapes, None):
+                self._make_latest(shapes, plan)
+            return plan
+
+    def _make_latest(self, shapes: Shapes, plan: Plan) -> None:
+        self._plans[shapes], self._latest, self._idle = plan, plan, plan.idle
+        if len(self._plans) > MAX_PLANS:
+            del self._plans[next(iter(self._plans))]  # the least recently used comes first
+
+    def _drop_spare_frames(self) -> None:
+        with self._cache_lock:
+            others = list(self._plans.values())[:-1]
+        room = SPARE_FRAME_BYTES
+        for plan in reversed(others):
+            room -= plan.frame_bytes * len(plan.idle)
+            if room < 0:
+                plan.idle.clear()

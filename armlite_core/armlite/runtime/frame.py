@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+from numpy import ndarray
 
 from armlite.backends.memory import HOST, Memory, Slot, contents
 from armlite.backends.workload import Task
@@ -18,7 +20,8 @@ from armlite.tensor import Array, Tensor
 class Frame:
     def __init__(self, plan: Plan, state: StateStore) -> None:
         graph = plan.graph
-        self._layout = plan.arenas
+        # No reference to the plan itself: it lists its idle frames, and a cycle would keep their memory.
+        self._layout, self._steps = plan.arenas, plan.steps
         self._arenas = {memory: memory.allocate(arena.size) for memory, arena in plan.arenas.items()}
         self._buffers: dict[tuple[Tensor, Memory], Any] = {
             (record.tensor, HOST): buffer for record, buffer in zip(graph.states, state.current)
@@ -41,7 +44,44 @@ class Frame:
                 self.finish.append(partial(kept.__setitem__, ..., contents(buffer)))
         if graph.states:
             self.finish.append(state.commit)
-        self.calls = [*(task.run for task in self.tasks), *self.finish]
+        self._calls = [*(task.run for task in self.tasks), *self.finish]
+        self._ports = [(buffer, t.dtype, t.shape) for buffer, t in zip(self.inputs, graph.inputs.values())]
+        self._readers = [(name, buffer.copy) for name, buffer in self.outputs.items()]
+
+    def try_run(self, inputs: Sequence[Any]) -> dict[str, Array] | None:
+        """A whole run, if the inputs are plain arrays of exactly the planned types and shapes.
+
+        Tiny models feel every step here, so this spells out `fill`, `execute` and `results` with no call, `zip`,
+        `enumerate` or comprehension.
+        """
+        ports = self._ports
+        if len(inputs) != len(ports):
+            return None
+        index = 0
+        for buffer, dtype, shape in ports:
+            array = inputs[index]
+            if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
+                return None
+            buffer[...] = array
+            index += 1  # noqa: SIM113
+        for call in self._calls:
+            call()
+        results = {}
+        for name, copy in self._readers:
+            results[name] = copy()
+        return results
+
+    def fill(self, arrays: Sequence[Array]) -> None:
+        """Take inputs that are already checked. A run may reuse their memory, so each run needs this anew."""
+        for buffer, array in zip(self.inputs, arrays):
+            buffer[...] = array
+
+    def execute(self) -> None:
+        for call in self._calls:
+            call()
+
+    def results(self) -> dict[str, Array]:
+        return {name: copy() for name, copy in self._readers}
 
     def _buffer(self, tensor: Tensor, memory: Memory = HOST) -> Any:
         if tensor.value is not None:

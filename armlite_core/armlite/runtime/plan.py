@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from armlite._limits import limits
@@ -26,6 +26,10 @@ class Copy:
     source: Memory
     destination: Memory
 
+    @property
+    def route(self) -> str:
+        return f"{self.source.name} -> {self.destination.name}"
+
 
 @dataclass(frozen=True)
 class Arena:
@@ -36,12 +40,27 @@ class Arena:
 
 
 class Plan:
-    def __init__(self, graph: Graph, stages: Sequence[Stage], placement: Mapping[Layer, Placement]) -> None:
-        self.graph, self.placement = graph, placement
+    def __init__(
+        self,
+        graph: Graph,
+        stages: Sequence[Stage],
+        placement: Mapping[Layer, Placement],
+        bodies: Mapping[Layer, Sequence[Plan]],
+    ) -> None:
+        self.graph, self.placement, self.bodies = graph, placement, bodies
         self.steps = _insert_copies(graph, stages)
         self.arenas = _plan_memory(graph, self.steps)
+        self.frame_bytes = sum(arena.size for arena in self.arenas.values())
+        limits.check("memory_bytes", self.frame_bytes, "one run of the model")
         self.idle: list[Frame] = []
         """Frames that no run is using."""
+
+    def records(self, within: tuple[str, ...] = ()) -> Iterator[tuple[Layer, Placement]]:
+        """Every layer, with its placement. Those inside an If or a While follow it."""
+        for layer, record in self.placement.items():
+            yield layer, replace(record, refusals=dict(record.refusals), within=within)
+            for body in self.bodies.get(layer, ()):
+                yield from body.records((*within, layer.name))
 
 
 def check_sizes(graph: Graph) -> None:
@@ -94,6 +113,4 @@ def _plan_memory(graph: Graph, steps: Sequence[Stage | Copy]) -> dict[Memory, Ar
                 touch(tensor, step.backend.memory, time)
     for tensor in graph.results:
         touch(tensor, HOST, len(steps))
-    arenas = {memory: Arena(*plan_arena(needs, memory.alignment)) for memory, needs in blocks.items()}
-    limits.check("memory_bytes", sum(arena.size for arena in arenas.values()), "one run of the model")
-    return arenas
+    return {memory: Arena(*plan_arena(needs, memory.alignment)) for memory, needs in blocks.items()}
