@@ -28,6 +28,8 @@ class Descriptor(Frozen):
     takes_unranked: ClassVar[bool] = False
     folds_on_import: ClassVar[bool] = True
     """False keeps the layer, even with constant inputs, until the optimizer has seen it."""
+    gives_views: ClassVar[bool] = False
+    """Whether `evaluate` gives views as a rule, so that folding the layer takes no memory."""
 
     def infer(self, inputs: Infos) -> Infos:
         """The outputs that these inputs give. Raises `ArmliteError` for inputs that the layer cannot take."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
 Folding = Literal["none", "import", "all"]
+
+_MODEST_BYTES = 32 << 20
+_MODEST_GROWTH = 8
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -69,6 +73,29 @@ class Layer:
         except ArmliteError as error:
             raise _in_layer(error, self.name, self.descriptor) from None
         return results
+
+    @property
+    def is_foldable(self) -> bool:
+        """Whether the inputs are constants, and the outputs are not too large to keep in their place."""
+        if any(tensor.value is None for tensor in self.inputs):
+            return False
+        size = sum(tensor.info.nbytes for tensor in self.outputs if tensor.info.is_static)
+        if size <= _MODEST_BYTES or self.descriptor.gives_views:
+            return True
+        return size <= _MODEST_GROWTH * sum(_stored_bytes(tensor.contents) for tensor in self.inputs)
+
+    def fold(self) -> tuple[Tensor, ...]:
+        """The outputs as constants, for a layer whose inputs are constants."""
+        arrays = [tensor.contents for tensor in self.inputs]
+        values: Arrays
+        if len(self.outputs) == 1 and any(array.size > 4096 for array in arrays):
+            recipe = (self.descriptor, *self.input_infos, self.outputs[0].info)
+            values = [derive(recipe, arrays, lambda: self.evaluate(*arrays)[0])]
+        else:
+            values = self.evaluate(*arrays)
+        for value in values:
+            value.flags.writeable = False
+        return tuple(Tensor(t.name, t.info.with_shape(v.shape), v, t.index) for t, v in zip(self.outputs, values))
 
     def __repr__(self) -> str:
         return f"<Layer {self.name!r} {self.descriptor.label}>"
@@ -176,9 +203,10 @@ class Graph:
             raise _in_layer(error, name, descriptor) from None
         results = tuple(Tensor(f"{name}:{index}" if index else name, info) for index, info in enumerate(infos))
         layer = Layer(name, descriptor, inputs, results)
-        folds = self.folding == "all" or (self.folding == "import" and descriptor.folds_on_import)
-        if folds and all(tensor.value is not None for tensor in inputs):
-            return _fold(layer)
+        if self.folding == "import" and descriptor.folds_on_import and layer.is_foldable:
+            return layer.fold()
+        if self.folding == "all" and all(tensor.value is not None for tensor in inputs):
+            return layer.fold()
         self.append(layer)
         return results
 
@@ -316,17 +344,9 @@ def _declares(layer: Layer) -> bool:
     return any(tensor.info.quantization for tensor in layer.inputs + layer.outputs)
 
 
-def _fold(layer: Layer) -> tuple[Tensor, ...]:
-    arrays = [tensor.contents for tensor in layer.inputs]
-    values: Arrays
-    if len(layer.outputs) == 1 and any(array.size > 4096 for array in arrays):
-        recipe = (layer.descriptor, *layer.input_infos, layer.outputs[0].info)
-        values = [derive(recipe, arrays, lambda: layer.evaluate(*arrays)[0])]
-    else:
-        values = layer.evaluate(*arrays)
-    for value in values:
-        value.flags.writeable = False
-    return tuple(Tensor(t.name, t.info.with_shape(value.shape), value) for t, value in zip(layer.outputs, values))
+def _stored_bytes(array: Array) -> int:
+    """The memory behind an array, which is less than its size where it is broadcast."""
+    return array.itemsize * math.prod(size for size, stride in zip(array.shape, array.strides) if stride)
 
 
 def _is_writable(array: Any) -> bool:

@@ -21,6 +21,8 @@ SizeOrRest = Annotated[int, Field(ge=-1)]
 class Reshape(Descriptor):
     """The same values in a new shape, in which one size may be -1 for whatever is left."""
 
+    gives_views = True
+
     shape: tuple[SizeOrRest, ...]
 
     def infer(self, inputs: Infos) -> Infos:
@@ -40,6 +42,7 @@ class Transpose(Descriptor):
     """Axis `i` of the output is axis `permutation[i]` of the input."""
 
     per_channel_inputs = (0,)
+    gives_views = True
 
     permutation: tuple[Size, ...]
 
@@ -142,6 +145,8 @@ class Concat(Descriptor):
 class Slice(Descriptor):
     """Takes `start:stop:step` on each axis, with the meaning that Python gives it."""
 
+    gives_views = True
+
     slices: tuple[tuple[int | None, int | None, int], ...]
 
     def ranges(self, sizes: Sequence[int]) -> list[range]:
@@ -161,6 +166,8 @@ class Slice(Descriptor):
 
 class Broadcast(Descriptor):
     """Broadcasts the input against a shape."""
+
+    gives_views = True
 
     shape: tuple[Size, ...]
 

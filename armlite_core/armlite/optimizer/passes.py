@@ -2,28 +2,129 @@
 
 from __future__ import annotations
 
+import dataclasses
+
+from armlite.descriptor import Descriptor
 from armlite.graph import Graph, Layer
+from armlite.layers import Deferred
 from armlite.layers.control import ControlFlow
-from armlite.optimizer.rewriter import Rewriter, rewrite
-from armlite.tensor import Tensor
+from armlite.optimizer import (
+    activations,
+    attention,
+    dynamic_range,
+    fusion,
+    movement,
+    norms,
+    products,
+    qdq,
+    redundancy,
+    scales,
+)
+from armlite.optimizer.layout import cancel_transposes
+from armlite.optimizer.redundancy import merge_repeated_layers, remove_dead_layers
+from armlite.optimizer.rewriter import rewrite
 
+__all__ = ["remove_dead_layers", "tidy"]
 
-def remove_dead_layers(graph: Graph) -> Graph:
-    needed, kept = set(graph.results), []
-    for layer in reversed(graph.layers):
-        if not needed.isdisjoint(layer.outputs):
-            needed.update(layer.inputs)
-            kept.append(layer)
-    return graph if len(kept) == len(graph.layers) else graph.with_layers(reversed(kept))
+_CLEANING = (
+    redundancy.fold_constants,
+    redundancy.drop_identity,
+    movement.merge_transposes,
+    movement.merge_reshapes,
+    qdq.move_before_dequantize,
+)
+"""Rules that clear up after all the others."""
 
+_SIMPLIFYING = (
+    redundancy.drop_neutral_operand,
+    redundancy.drop_implied_broadcast,
+    redundancy.merge_bitcasts,
+    movement.gather_to_slice,
+    movement.keep_reduced_axes,
+    movement.transpose_before_padding,
+    products.matmul_to_fully_connected,
+    fusion.bound_to_clamp,
+    fusion.fold_clamp,
+    activations.recognise_power,
+    activations.recognise_rsqrt,
+    dynamic_range.recognise_dynamic_range,
+)
+"""Rules that leave one spelling where there were several, so that later rules need know only that one."""
 
-def tidy_bodies(rewriter: Rewriter, layer: Layer) -> tuple[Tensor, ...] | None:
-    if not isinstance(layer.descriptor, ControlFlow):
-        return None
-    return rewriter.graph.apply_all(layer.descriptor.with_bodies(tidy), *layer.inputs)
+_RECOGNISING = (
+    activations.recognise_hard_sigmoid,
+    activations.recognise_gated_activation,
+    norms.recognise_normalization,
+    norms.recognise_keras_layer_norm,
+    attention.recognise_attention,
+    attention.fold_attention_scale,
+    scales.merge_scalar_factors,
+    products.drop_reshapes_around_product,
+    movement.transpose_to_reshape,
+)
+"""These come before any folding into neighbours, which would take away parts of their patterns."""
+
+_FUSING = (
+    movement.transpose_to_reshape,
+    movement.slice_before_reshape,
+    movement.keep_reduced_axes,
+    movement.delay_reshape,
+    fusion.fold_padding,
+    fusion.fold_clamp,
+    scales.fold_into_weights,
+    scales.fold_into_normalization,
+    scales.fold_input_scale,
+    products.fold_transposes_into_matmul,
+    products.fold_flattened_transpose,
+    qdq.requantize_directly,
+    qdq.quantize_before_moving,
+    qdq.make_integer_layer,
+)
 
 
 def tidy(graph: Graph) -> Graph:
     """An equivalent graph that is cheaper to run. The one given is left as it is."""
-    graph = remove_dead_layers(remove_dead_layers(graph).specialise({}, folding="all"))
-    return rewrite(graph, tidy_bodies)
+    graph = remove_dead_layers(graph)
+    if graph.folding == "none" and not _is_settled(graph):
+        graph = remove_dead_layers(graph.specialise({}))
+    graph = merge_repeated_layers(rewrite(graph, *_CLEANING, *_SIMPLIFYING))
+    graph = cancel_transposes(graph)
+    graph = rewrite(graph, *_CLEANING, *_RECOGNISING)
+    graph = rewrite(graph, *_CLEANING, *_FUSING)
+    graph = _fold_what_is_left(graph)
+    survivors = {layer.name for layer in graph.layers}
+    return graph.with_layers(_with_true_origins(_with_tidy_bodies(layer), survivors) for layer in graph.layers)
+
+
+def _is_settled(graph: Graph) -> bool:
+    """Whether every shape is known, and no layer could become simpler for knowing its inputs."""
+    return all(layer.is_static and type(layer.descriptor).simplify is Descriptor.simplify for layer in graph.layers)
+
+
+def _fold_what_is_left(graph: Graph) -> Graph:
+    """Dequantise the weights that no integer layer took, unless one still may once the input shapes are known."""
+    if not all(tensor.info.is_static for tensor in graph.sources) and _waits(graph):
+        return graph
+    folded = rewrite(graph, redundancy.fold_remaining_constants)
+    if folded is graph:
+        return graph
+    if _waits(folded):
+        return tidy(folded.specialise({}))
+    return rewrite(folded, *_CLEANING, scales.fold_into_weights, scales.fold_into_normalization, fusion.fold_clamp)
+
+
+def _waits(graph: Graph) -> bool:
+    return any(type(layer.descriptor) is Deferred for layer in graph.layers)
+
+
+def _with_tidy_bodies(layer: Layer) -> Layer:
+    if not isinstance(layer.descriptor, ControlFlow):
+        return layer
+    return dataclasses.replace(layer, descriptor=layer.descriptor.with_bodies(tidy))
+
+
+def _with_true_origins(layer: Layer, survivors: set[str]) -> Layer:
+    """An operator that lost only the transposes around it was not folded into its neighbour."""
+    if survivors.isdisjoint(layer.origins):
+        return layer
+    return dataclasses.replace(layer, origins=tuple(name for name in layer.origins if name not in survivors))

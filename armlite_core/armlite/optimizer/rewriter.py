@@ -1,34 +1,49 @@
-"""Applying a rule to every layer of a graph, in time linear in its size."""
+"""Applying rules to every layer of a graph, in time linear in its size."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from armlite.descriptor import Descriptor
 from armlite.graph import Graph, Layer
-from armlite.tensor import Tensor
+from armlite.layers import Reshape, Transpose
+from armlite.tensor import Tensor, TensorInfo
 
 Kind = TypeVar("Kind", bound=Descriptor)
-Rule = Callable[["Rewriter", Layer], Tensor | Sequence[Tensor] | None]
-"""Returns what should stand in for the layer's outputs, or `None` to keep the layer."""
+StandIns = Tensor | Sequence[Tensor] | None
+"""What should stand in for a layer's outputs, or `None` to keep the layer."""
+Attempt = Callable[["Rewriter", Layer, Any], StandIns]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rewrite that is tried on each layer of these kinds. It must not match its own result for ever."""
+
+    kinds: tuple[type[Descriptor], ...]
+    attempt: Attempt
+
+
+def rule(*kinds: type[Descriptor]) -> Callable[[Attempt], Rule]:
+    """Make a rule of a function of the rewriter, a layer and that layer's descriptor."""
+    return lambda attempt: Rule(kinds, attempt)
 
 
 class Rewriter:
-    """Builds a new graph in the old one's order. A rule looks back from a layer, and adds layers to `graph`.
+    """Builds a new graph in the old one's order. A rule looks back from a layer, and adds layers to replace it.
 
-    Layers that a replacement leaves unused are dropped, and named in its `origins`.
+    The added layers meet the rules in their turn. Layers that are left unused are dropped, and named in `origins`.
     """
 
     def __init__(self, old: Graph) -> None:
         self.graph = old.with_layers(())
+        self.graph.folding = "import"
         self._old = old
         self._uses = Counter([*(tensor for layer in old.layers for tensor in layer.inputs), *old.results])
         self._replaced: dict[Tensor, Tensor] = {}
         self._dead: set[Layer] = set()
-        self._origins: dict[Layer, list[str]] = {}
 
     def uses(self, tensor: Tensor) -> int:
         """How many times the tensor is read, by layers or as a result of the graph."""
@@ -37,39 +52,71 @@ class Rewriter:
     def source(self, tensor: Tensor, kind: type[Kind], *, sole: bool = True) -> tuple[Layer, Kind] | None:
         """The layer that makes the tensor and its descriptor, if it is of this kind and, with `sole`, read once."""
         layer = self.graph.producer(tensor)
-        if layer is None or not isinstance(layer.descriptor, kind) or (sole and self._uses[tensor] != 1):
+        if layer is None or kind not in type(layer.descriptor).__mro__ or (sole and self._uses[tensor] != 1):
             return None
-        return layer, layer.descriptor
+        return layer, layer.descriptor  # type: ignore[return-value]
 
-    def run(self, rule: Rule) -> Graph:
-        graph, changed = self.graph, False
-        for layer in self._old.layers:
-            if changed and any(tensor in self._replaced for tensor in layer.inputs):
-                layer = dataclasses.replace(layer, inputs=tuple(map(self._current, layer.inputs)))
-            count, graph.scope = len(graph.layers), layer.name
-            stand_ins = rule(self, layer)
-            if stand_ins is None:
-                if len(graph.layers) > count:
-                    graph.truncate(count)
+    def apply(self, descriptor: Descriptor, *inputs: Tensor, like: Tensor | None = None) -> Tensor:
+        """Add a layer with one output, which is quantised as `like` is."""
+        if like is None or like.info.quantization is None:
+            return self.graph.apply(descriptor, *inputs)
+        output = TensorInfo((), like.dtype, like.info.quantization, ranked=False)
+        return self.graph.apply(descriptor, *inputs, output=output)
+
+    def reshape(self, x: Tensor, shape: Sequence[int | None]) -> Tensor:
+        """`x` in a shape with at most one unknown size."""
+        if x.shape == tuple(shape):
+            return x
+        return self.apply(Reshape(shape=tuple(-1 if size is None else size for size in shape)), x)
+
+    def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
+        if list(permutation) == sorted(permutation):
+            return x
+        return self.apply(Transpose(permutation=tuple(permutation)), x)
+
+    def run(self, attempts: dict[type[Descriptor], list[Attempt]], rules: Sequence[Rule]) -> Graph:
+        graph, pending = self.graph, self._old.layers[::-1]
+        while pending:
+            layer = pending.pop()
+            if self._replaced and not self._replaced.keys().isdisjoint(layer.inputs):
+                inputs = tuple(map(self._current, layer.inputs))
+                layer = Layer(layer.name, layer.descriptor, inputs, layer.outputs, layer.origins)
+            if (kind := type(layer.descriptor)) not in attempts:
+                attempts[kind] = _attempts_for(kind, rules)
+            added = self._rewrite(layer, attempts[kind]) if attempts[kind] else None
+            if added is None:
                 graph.append(layer)
             else:
-                self._replace(layer, [stand_ins] if isinstance(stand_ins, Tensor) else stand_ins, graph.layers[count:])
-                changed = True
-        if not changed:
+                pending += reversed(added)
+        if not self._replaced:
             return self._old
-        result = graph.with_layers(self._with_origins(layer) for layer in graph.layers if layer not in self._dead)
+        result = graph.with_layers(layer for layer in graph.layers if layer not in self._dead)
+        result.folding = self._old.folding
         result.outputs = {name: self._current(tensor) for name, tensor in graph.outputs.items()}
         for state in result.states:
             state.update = self._current(state.update)
         return result
 
-    def _current(self, tensor: Tensor) -> Tensor:
-        return self._replaced.get(tensor, tensor)
+    def _rewrite(self, layer: Layer, attempts: Sequence[Attempt]) -> list[Layer] | None:
+        """The layers that take this one's place, if a rule matches it."""
+        graph = self.graph
+        count, graph.scope = len(graph.layers), layer.name
+        for attempt in attempts:
+            stand_ins = attempt(self, layer, layer.descriptor)
+            added = graph.layers[count:]
+            if added:
+                graph.truncate(count)
+            if stand_ins is not None:
+                return self._replace(layer, [stand_ins] if isinstance(stand_ins, Tensor) else stand_ins, added)
+        return None
 
-    def _replace(self, layer: Layer, stand_ins: Sequence[Tensor], added: Sequence[Layer]) -> None:
+    def _current(self, tensor: Tensor) -> Tensor:
+        while tensor in self._replaced:
+            tensor = self._replaced[tensor]
+        return tensor
+
+    def _replace(self, layer: Layer, stand_ins: Sequence[Tensor], added: Sequence[Layer]) -> list[Layer]:
         fresh = {tensor for new in added for tensor in new.outputs}
-        for new in added:
-            self._uses.update(new.inputs)
         for old, stand_in in zip(layer.outputs, stand_ins, strict=True):
             same_type = (old.dtype, old.info.quantization) == (stand_in.dtype, stand_in.info.quantization)
             assert same_type and old.info.admits(stand_in.shape), f"{stand_in} cannot stand in for {old}"
@@ -77,10 +124,13 @@ class Rewriter:
             self._uses[stand_in] += self._uses[old]
             if stand_in in fresh:
                 stand_in.name, stand_in.index = old.name, old.index
-        absorbed = self._release(layer)
-        if added:
-            names = [name for gone in reversed(absorbed) for name in self._names(gone)]
-            self._origins[added[-1]] = list(dict.fromkeys(names))
+        needed = []
+        for new in reversed(added):
+            if any(self._uses[tensor] for tensor in new.outputs):
+                needed.append(new)
+                for tensor in new.inputs:
+                    self._uses[tensor] += 1
+        return _with_ancestry(needed[::-1], self._release(layer)[::-1])
 
     def _release(self, layer: Layer) -> list[Layer]:
         """Drop the layer, and whatever only it was using."""
@@ -88,21 +138,37 @@ class Rewriter:
         for dropped in gone:
             for tensor in dropped.inputs:
                 self._uses[tensor] -= 1
-                producer = self.graph.producer(tensor)
-                if producer and producer not in self._dead and not any(self._uses[t] for t in producer.outputs):
+                producer = None if self._uses[tensor] else self.graph.producer(tensor)
+                if producer and not any(self._uses[output] for output in producer.outputs):
                     self._dead.add(producer)
                     gone.append(producer)
         return gone
 
-    def _names(self, layer: Layer) -> list[str]:
-        return [*self._origins.get(layer, layer.origins), layer.name]
 
-    def _with_origins(self, layer: Layer) -> Layer:
-        if layer not in self._origins:
-            return layer
-        return dataclasses.replace(layer, origins=tuple(name for name in self._origins[layer] if name != layer.name))
+def rewrite(graph: Graph, *rules: Rule) -> Graph:
+    """The graph after each layer has met the rules, of which the first to match wins. The same object if none does."""
+    attempts = {kind: _attempts_for(kind, rules) for kind in {type(layer.descriptor) for layer in graph.layers}}
+    return Rewriter(graph).run(attempts, rules) if any(attempts.values()) else graph
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """The graph with the rule applied once to each layer; the same object if nothing changed."""
-    return Rewriter(graph).run(rule)
+def _attempts_for(kind: type[Descriptor], rules: Sequence[Rule]) -> list[Attempt]:
+    ancestors = set(kind.__mro__)  # much quicker than issubclass on pydantic's classes
+    return [each.attempt for each in rules if not ancestors.isdisjoint(each.kinds)]
+
+
+def _with_ancestry(added: Sequence[Layer], gone: list[Layer]) -> list[Layer]:
+    """Name each new layer after a dropped one of its type. The last that computes lists the others in `origins`."""
+    forebears = {}
+    for new in added:
+        if forebear := next((old for old in gone if old.descriptor.label == new.descriptor.label), None):
+            forebears[new] = forebear
+            gone.remove(forebear)
+    computing = [new for new in added if type(new.descriptor) not in (Reshape, Transpose)] or added
+    named = []
+    for new in added:
+        name, origins = forebears.get(new, new).name, [*forebears.get(new, new).origins]
+        if new is computing[-1]:
+            origins += [each for old in gone for each in (*old.origins, old.name)]
+        others = tuple(dict.fromkeys(each for each in origins if each != name))
+        named.append(Layer(name, new.descriptor, new.inputs, new.outputs, others))
+    return named

@@ -1,0 +1,124 @@
+"""Recognising `softmax(scale * query @ key.T + mask) @ value`, with the reshapes that split it into heads."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from armlite.graph import Layer
+from armlite.layers import Attention, MatMul, Reshape, Select, Softmax, Transpose
+from armlite.optimizer.matching import affine, either_way, is_float, operands, scalar
+from armlite.optimizer.movement import moves_data
+from armlite.optimizer.rewriter import Rewriter, StandIns, rule
+from armlite.tensor import Tensor
+
+_SWAMPING = -1e30
+"""Adding a number this low to any sane score gives that number, so it does the same as putting it in its place."""
+
+
+class _Scores(NamedTuple):
+    product: Layer
+    op: MatMul
+    scale: float
+    mask: Tensor | None = None
+
+
+class _Operand(NamedTuple):
+    """A query, key or value of `[..., tokens, size]`, as a transpose of the tensor that it comes from."""
+
+    source: Tensor
+    permutation: tuple[int, ...]
+
+    def moves(self, order: tuple[int, ...]) -> bool:
+        return moves_data(self.source.shape, [self.permutation[axis] for axis in order])
+
+
+@rule(MatMul)
+def recognise_attention(rewriter: Rewriter, layer: Layer, op: MatMul) -> StandIns:
+    (weights, values), (y,) = layer.inputs, layer.outputs
+    found, rank = rewriter.source(weights, Softmax), y.info.rank
+    if found is None or op.transpose_a or not is_float(y) or not layer.is_static or rank not in (3, 4):
+        return None
+    softmax, scores = found[1], _scores(rewriter, found[0].inputs[0])
+    if scores is None or softmax.log or softmax.axis not in (-1, weights.info.rank - 1):
+        return None
+    tensors = (*scores.product.inputs, values)
+    if not scores.product.is_static or any(t.shape[:-2] != y.shape[:-2] or 0 in t.shape for t in tensors):
+        return None
+    if scores.product.outputs[0].shape != weights.shape or (scores.mask and softmax.beta != 1):
+        return None
+    query, key = (affine(rewriter, tensor, shifts=False) for tensor in scores.product.inputs)
+    parts = [
+        _operand(rewriter, query.base, swapped=scores.op.transpose_a),
+        _operand(rewriter, key.base, swapped=not scores.op.transpose_b),
+        _operand(rewriter, values, swapped=op.transpose_b),
+    ]
+    scale = scores.scale * query.scale * key.scale * softmax.beta
+    return _attend(rewriter, parts, scale, scores.mask, y.info.sizes)
+
+
+def _attend(
+    rewriter: Rewriter, parts: list[_Operand], scale: float, mask: Tensor | None, shape: tuple[int, ...]
+) -> Tensor | None:
+    """Heads stay side by side in each token's row where they arrive so. Otherwise they count as part of the batch."""
+    rank, leading = len(shape), shape[:-2]
+    plain, by_token = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 3, rank - 1)
+    side_by_side = sum(part.moves(by_token) for part in parts) < sum(part.moves(plain) for part in parts)
+    order, heads = (by_token, leading[-1]) if side_by_side else (plain, 1)
+    batch = math.prod(leading) // heads
+    inputs = []
+    for source, permutation in parts:
+        tokens, size = (source.info.sizes[axis] for axis in permutation[-2:])
+        ordered = rewriter.transpose(source, [permutation[axis] for axis in order])
+        inputs.append(rewriter.reshape(ordered, (batch, tokens, heads * size)))
+    if mask is not None:
+        sizes = (1,) * (rank - mask.info.rank) + mask.info.sizes
+        spread = math.prod(sizes[:-2])
+        if not side_by_side and spread not in (1, batch):
+            return None
+        front = (1, *sizes)[-4:-2] if side_by_side else (spread, 1)
+        inputs.append(rewriter.reshape(mask, (*front, *sizes[-2:])))
+    result = rewriter.apply(Attention(heads=heads, scale=scale), *inputs)
+    return rewriter.transpose(rewriter.reshape(result, [shape[axis] for axis in order]), order)
+
+
+def _scores(rewriter: Rewriter, tensor: Tensor) -> _Scores | None:
+    for product, mask in either_way(operands(rewriter, tensor, "add")):
+        if mask.info.is_static and (scores := _scaled_product(rewriter, product)):
+            return scores._replace(mask=mask)
+    if select := rewriter.source(tensor, Select):
+        condition, *choices = select[0].inputs
+        for product, fill in either_way(tuple(choices)):
+            low = scalar(fill, product)
+            if low is not None and low <= _SWAMPING and (scores := _scaled_product(rewriter, product)):
+                zero = rewriter.graph.constant(np.float32(0))
+                mask = rewriter.apply(select[1], condition, *(zero if each is product else fill for each in choices))
+                return scores._replace(mask=mask) if mask.info.is_static else None
+    return _scaled_product(rewriter, tensor)
+
+
+def _scaled_product(rewriter: Rewriter, tensor: Tensor) -> _Scores | None:
+    base, scale, _ = affine(rewriter, tensor, shifts=False)
+    found = rewriter.source(base, MatMul)
+    return _Scores(*found, scale) if found else None
+
+
+def _operand(rewriter: Rewriter, tensor: Tensor, *, swapped: bool) -> _Operand:
+    found = rewriter.source(tensor, Transpose, sole=False)
+    source, axes = (found[0].inputs[0], found[1].permutation) if found else (tensor, tuple(range(tensor.info.rank)))
+    return _Operand(source, (*axes[:-2], axes[-1], axes[-2]) if swapped else axes)
+
+
+@rule(Attention)
+def fold_attention_scale(rewriter: Rewriter, layer: Layer, op: Attention) -> StandIns:
+    """A factor on the query or the key, from before they were split into heads."""
+    inputs = list(layer.inputs)
+    for index, tensor in enumerate(inputs[:2]):
+        reshape = rewriter.source(tensor, Reshape)
+        base, scale, _ = affine(rewriter, reshape[0].inputs[0] if reshape else tensor, shifts=False)
+        if scale != 1:
+            inputs[index] = rewriter.apply(reshape[1], base) if reshape else base
+            return rewriter.apply(op.replace(scale=op.scale * scale), *inputs)
+    return None

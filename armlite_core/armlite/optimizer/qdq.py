@@ -1,0 +1,175 @@
+"""Turning float layers between `Dequantize` and `Quantize` into 8-bit layers.
+
+Moving a conversion past a layer that only moves data is exact. An integer layer skips the float32 roundings of the
+layer that it replaces, so a value that lies next to a tie can land one step away.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from armlite import layers
+from armlite.descriptor import Descriptor
+from armlite.graph import Layer
+from armlite.layers import Dequantize, Quantize, numerics
+from armlite.layers.checks import axis_index
+from armlite.layers.pooling import Pooling
+from armlite.layers.weighted import Weighted
+from armlite.optimizer.matching import real_value
+from armlite.optimizer.movement import is_per_channel
+from armlite.optimizer.rewriter import Rewriter, StandIns, rule
+from armlite.tensor import Array, Tensor
+
+_ARITHMETIC = ("add", "sub", "mul", "maximum", "minimum")
+
+
+def _stored(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
+    """The quantised tensor that a float one is the real value of."""
+    found = rewriter.source(tensor, Dequantize, sole=False)
+    return found[0].inputs[0] if found else None
+
+
+def _bytes_of(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
+    """As `_stored`, for 8 bits with one scale."""
+    stored = _stored(rewriter, tensor)
+    return stored if stored and numerics.is_8bit(stored.info) and not is_per_channel(stored) else None
+
+
+@rule(layers.Reshape, layers.Transpose, layers.Slice, layers.Split, layers.Gather)
+def move_before_dequantize(rewriter: Rewriter, layer: Layer, op: Descriptor) -> StandIns:
+    """There are fewer bytes to move, weights stay quantised, and an embedding table is never dequantised whole."""
+    if not (stored := _stored(rewriter, layer.inputs[0])):
+        return None
+    if not is_per_channel(stored) or isinstance(op, layers.Transpose):
+        return [rewriter.apply(Dequantize(), part) for part in rewriter.graph.apply_all(op, stored, *layer.inputs[1:])]
+    if stored.value is not None and isinstance(op, layers.Reshape):
+        return _reshape_per_channel(rewriter, stored, op, layer.outputs[0].info.sizes)
+    if stored.value is not None and isinstance(op, layers.Gather) and not op.batch_dims:
+        return _gather_per_channel(rewriter, stored, op, layer.inputs[1])
+    return None
+
+
+def _reshape_per_channel(rewriter: Rewriter, stored: Tensor, op: Descriptor, sizes: tuple[int, ...]) -> Tensor | None:
+    quantization, before = stored.info.quantization, stored.info.sizes
+    assert quantization and quantization.axis is not None
+    place = (math.prod(before[: quantization.axis]), before[quantization.axis])
+    for axis, size in enumerate(sizes):
+        if (math.prod(sizes[:axis]), size) == place:
+            values = rewriter.apply(op, rewriter.graph.constant(stored.contents))
+            labelled = layers.Bitcast(dtype=stored.dtype, quantization=quantization.replace(axis=axis))
+            return rewriter.apply(Dequantize(), rewriter.apply(labelled, values))
+    return None
+
+
+def _gather_per_channel(rewriter: Rewriter, stored: Tensor, op: layers.Gather, indices: Tensor) -> Tensor | None:
+    """Gather the stored values, and the zero points and scales that go with them."""
+    if stored.dtype.itemsize > 2 or stored.info.rank + indices.info.rank > 8:
+        return None
+    graph, rank = rewriter.graph, stored.info.rank
+    axis = axis_index(op.axis, rank)
+    result = rewriter.apply(
+        layers.Cast(dtype=np.dtype(np.float32)), graph.apply(op, graph.constant(stored.contents), indices)
+    )
+    scales, zero_points = numerics.parameters(stored.info)
+    for step, values in ((layers.Elementwise(op="sub"), zero_points), (layers.Elementwise(op="mul"), scales)):
+        shape = (1,) * (rank - values.ndim) + values.shape
+        operand = graph.constant(values.astype(np.float32).reshape(shape))
+        if shape[axis] > 1 and values.any():
+            operand = rewriter.apply(op, operand, indices)
+        elif shape[axis] == 1:
+            operand = rewriter.reshape(operand, (*shape[:axis], *(1,) * indices.info.rank, *shape[axis + 1 :]))
+        if values.any():
+            result = rewriter.apply(step, result, operand)
+    return result
+
+
+@rule(Quantize)
+def quantize_before_moving(rewriter: Rewriter, layer: Layer, op: Quantize) -> StandIns:
+    (x,), (y,) = layer.inputs, layer.outputs
+    before = rewriter.graph.producer(x)
+    if before is None or rewriter.uses(x) != 1 or x.dtype != np.float32 or is_per_channel(y):
+        return None
+    match move := before.descriptor:
+        case layers.Reshape() | layers.Transpose() | layers.Tile() | layers.Resize(op="nearest"):
+            pass
+        case layers.Concat() if any(_stored(rewriter, tensor) for tensor in before.inputs):
+            pass
+        case layers.Pad():
+            with np.errstate(all="ignore"):
+                move = move.replace(value=int(numerics.from_real(move.fill(x.info), y.info)))
+        case layers.Resize() if stored := _bytes_of(rewriter, before.inputs[0]):
+            same = (stored.dtype, stored.info.quantization) == (y.dtype, op.quantization)
+            return rewriter.apply(move, stored) if same else None
+        case _:
+            return None
+    return rewriter.apply(move, *(rewriter.apply(op, tensor) for tensor in before.inputs))
+
+
+@rule(Quantize)
+def requantize_directly(rewriter: Rewriter, layer: Layer, op: Quantize) -> StandIns:
+    stored = _stored(rewriter, layer.inputs[0])
+    if stored is None or stored.dtype.itemsize > 2 or is_per_channel(stored) or is_per_channel(layer.outputs[0]):
+        return None
+    return stored if stored.info == layer.outputs[0].info else rewriter.apply(op, stored)
+
+
+@rule(Quantize)
+def make_integer_layer(rewriter: Rewriter, layer: Layer, op: Quantize) -> StandIns:
+    (x,), (y,) = layer.inputs, layer.outputs
+    before = rewriter.graph.producer(x)
+    if before is None or rewriter.uses(x) != 1 or not numerics.is_8bit(y.info) or is_per_channel(y):
+        return None
+    match source := before.descriptor:
+        case Weighted():
+            return _weighted(rewriter, before, source, y)
+        case layers.Unary(op="clamp") if inner := rewriter.source(before.inputs[0], Descriptor):
+            if _stored(rewriter, before.inputs[0]) is None:
+                return _clamp_afterwards(rewriter, source, op, inner[0])
+        case layers.Unary() | Pooling() | layers.MatMul() | layers.Softmax(log=False):
+            pass
+        case layers.Elementwise() if source.op in _ARITHMETIC:
+            pass
+        case layers.Reduce() if source.op != "prod":
+            pass
+        case _:
+            return None
+    inputs = [stored for tensor in before.inputs if (stored := _bytes_of(rewriter, tensor))]
+    return rewriter.apply(source, *inputs, like=y) if len(inputs) == len(before.inputs) else None
+
+
+def _clamp_afterwards(rewriter: Rewriter, clamp: layers.Unary, op: Quantize, inner: Layer) -> Tensor | None:
+    """For a layer with no `clamp` of its own. Clamping and rounding can be done in either order."""
+    if not all(_bytes_of(rewriter, tensor) for tensor in inner.inputs) or len(inner.outputs) != 1:
+        return None
+    return rewriter.apply(clamp, rewriter.apply(op, inner.outputs[0]))
+
+
+def _weighted(rewriter: Rewriter, layer: Layer, op: Weighted, y: Tensor) -> Tensor | None:
+    x, weights = _bytes_of(rewriter, layer.inputs[0]), _stored(rewriter, layer.inputs[1])
+    if x is None or weights is None or not numerics.is_8bit(weights.info) or not weights.info.is_static:
+        return None
+    assert weights.info.quantization
+    if weights.info.quantization.axis not in (None, op.channel_axis):
+        return None
+    room = 2**31 - _largest_step(x) * _largest_step(weights) * weights.info.size // max(y.shape[-1] or 1, 1)
+    if len(layer.inputs) == 2:
+        return rewriter.apply(op, x, weights, like=y) if room > 0 else None
+    bias = _integer_bias(rewriter, layer.inputs[2], x.info.scale * np.array(weights.info.quantization.scale), y, room)
+    return None if bias is None else rewriter.apply(op, x, weights, bias, like=y)
+
+
+def _largest_step(tensor: Tensor) -> int:
+    bounds, zero_points = np.iinfo(tensor.dtype), numerics.parameters(tensor.info)[1]
+    return int(max(bounds.max - zero_points.min(), zero_points.max() - bounds.min))
+
+
+def _integer_bias(rewriter: Rewriter, bias: Tensor, unit: Array, y: Tensor, room: int) -> Tensor | None:
+    """The bias in units of the sum, unless those are too coarse for it, or the sum could then overflow."""
+    if (real := real_value(rewriter, bias)) is None:
+        return None
+    steps = np.rint(real / unit)
+    if not (np.abs(steps) < room).all() or (np.abs(steps * unit - real) > y.info.scale / 4).any():
+        return None
+    return rewriter.graph.constant(steps.astype(np.int32), name=bias.name)
