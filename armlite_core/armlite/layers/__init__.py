@@ -7,6 +7,7 @@ from armlite.layers.convolution import Conv2d, Conv3d, DepthwiseConv2d, Transpos
 from armlite.layers.deferred import Deferred
 from armlite.layers.elementwise import Elementwise, Select
 from armlite.layers.gather import Gather, GatherNd
+from armlite.layers.indexing import GatherElements, NonZero, OneHot, Range
 from armlite.layers.matmul import Attention, FullyConnected, MatMul
 from armlite.layers.movement import Broadcast, Concat, Pad, Reshape, ShapeOf, Slice, Split, Tile, Transpose
 from armlite.layers.normalization import LocalResponseNorm, Normalize, Softmax
@@ -14,6 +15,8 @@ from armlite.layers.pooling import Pool2d, Pool3d
 from armlite.layers.quantization import Bitcast, Dequantize, DynamicQuantize, Quantize
 from armlite.layers.reduction import ArgReduce, Reduce
 from armlite.layers.resize import Resize
+from armlite.layers.scatter import ScatterElements, ScatterNd
+from armlite.layers.sorting import Cumulative, TopK, Unique
 from armlite.layers.unary import Cast, Unary
 from armlite.layers.window import Window
 
@@ -26,6 +29,7 @@ __all__ = [
     "Concat",
     "Conv2d",
     "Conv3d",
+    "Cumulative",
     "Deferred",
     "DepthwiseConv2d",
     "Dequantize",
@@ -34,28 +38,36 @@ __all__ = [
     "Elementwise",
     "FullyConnected",
     "Gather",
+    "GatherElements",
     "GatherNd",
     "If",
     "LocalResponseNorm",
     "MatMul",
+    "NonZero",
     "Normalize",
+    "OneHot",
     "Pad",
     "Pool2d",
     "Pool3d",
     "Quantize",
+    "Range",
     "Reduce",
     "Reshape",
     "Resize",
+    "ScatterElements",
+    "ScatterNd",
     "Select",
     "ShapeOf",
     "Slice",
     "Softmax",
     "Split",
     "Tile",
+    "TopK",
     "Transpose",
     "TransposeConv2d",
     "TransposeConv3d",
     "Unary",
+    "Unique",
     "While",
     "Window",
     "numerics",

@@ -1,0 +1,70 @@
+"""What the onnx package knows about operators, chiefly those that it defines as functions of others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, helper
+
+from armlite.errors import ArmliteError
+from armlite.importers.onnx.dtypes import Unsupported, type_code
+from armlite.importers.onnx.records import Step
+from armlite.tensor import Tensor
+
+
+def is_unchanged(step: Step, opset: int) -> bool:
+    """Whether the operator means in this opset what it means in its own."""
+    own, other = _schema(step.kind, step.opset), _schema(step.kind, opset)
+    return bool(own and other and own.since_version == other.since_version)
+
+
+def function_schema(step: Step) -> Any:
+    """The operator's schema if that defines it as a function, and otherwise `None`."""
+    schema = _schema(step.kind, step.opset)
+    if not (schema and (schema.has_function or schema.has_context_dependent_function)):
+        return None
+    for name, value in step.attributes.items():
+        if name not in schema.attributes:
+            raise Unsupported(f"{step.kind} with the attribute {name!r}")
+        if not isinstance(value, int | float | str | tuple) or value == ():
+            raise Unsupported(f"the operator {step.kind}")
+    return schema
+
+
+def defaults(schema: Any) -> dict[str, AttributeProto]:
+    return {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+
+
+def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> FunctionProto:
+    """The definition, which may depend on the attributes and on the types of the inputs."""
+    dependent = schema.has_context_dependent_function
+    versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
+    version = max((version for version in versions if version <= step.opset), default=min(versions))
+    node = helper.make_node(step.kind, step.inputs, step.outputs, **step.attributes)
+    types = [_type(tensor).SerializeToString() for tensor in inputs]
+    try:
+        if dependent:
+            data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+        else:
+            data = schema.get_function_with_opset_version(version)
+    except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
+        raise ArmliteError(f"the onnx package refuses it: {str(error)!r:.200}") from None
+    definition = FunctionProto.FromString(data)
+    if not definition.node:
+        raise ArmliteError("the onnx package has no definition of it for these inputs and attributes")
+    return definition
+
+
+def _schema(kind: str, opset: int) -> Any:
+    try:
+        return onnx.defs.get_schema(kind, max(opset, 0))
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _type(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    return helper.make_tensor_type_proto(type_code(tensor.dtype), tensor.shape if tensor.info.ranked else None)
