@@ -52,7 +52,7 @@ def check_backend(
     generators = {name: generator(name) for name in (t if isinstance(t, str) else t.__name__ for t in chosen)}
     cases = cases if isinstance(cases, int) else list(cases)
     require(cases > 0 if isinstance(cases, int) else cases, "cases must be at least 1")
-    settings = {"options": options, "threads": threads, "seed": seed, "guarded": guarded}
+    settings: dict[str, Any] = {"options": options, "threads": threads, "seed": seed, "guarded": guarded}
     settings |= {"tolerance": tolerance, "non_finite": non_finite}
     usual = {"options": None, "threads": 1, "guarded": False, "tolerance": FLOAT_TOLERANCE, "non_finite": True}
     stated = ", ".join(f"{key}={value!r}" for key, value in settings.items() if (key, value) not in usual.items())

@@ -6,7 +6,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,6 @@ from armlite.descriptor import Descriptor
 from armlite.layers import numerics
 from armlite.network import Network
 from armlite.tensor import Array, Quantization, Tensor, TensorInfo
-
-Option = TypeVar("Option")
 
 # A format is the name of a NumPy type, with a "q" in front if it is quantised.
 COMMON = ("float32", "qint8", "float32", "quint8")
@@ -47,7 +45,7 @@ class Draw:
         """For each input, a value made to hurt: the ends of its range, zeros, NaN and infinity."""
         self.flavour = self.pick(*_FLAVOURS)
 
-    def pick(self, *options: Option) -> Option:
+    def pick(self, *options: Any) -> Any:
         """Deals from a shuffled deck, a card for each case, so that a few cases already show every option."""
         deck = repr(options)
         self._picks[deck] += 1
@@ -55,9 +53,9 @@ class Draw:
         return random.Random(f"{self._series}/{deck}/{self._picks[deck]}/{turn}").sample(options, len(options))[card]
 
     def one_in(self, count: int) -> bool:
-        return self.pick(True, *(False,) * (count - 1))
+        return bool(self.pick(True, *(False,) * (count - 1)))
 
-    def sweep(self, ops: Sequence[Option], formats: Sequence[str]) -> tuple[Option, str]:
+    def sweep(self, ops: Sequence[Any], formats: Sequence[str]) -> tuple[Any, str]:
         """Every operator in turn, each time round with the next format."""
         turn, position = divmod(self.index, len(ops))
         return ops[position], formats[(position + turn) % len(formats)]
@@ -74,7 +72,7 @@ class Draw:
         return tuple(sizes)
 
     def batch(self) -> int:
-        return 0 if self.flavour == "empty" else self.pick(1, 1, 1, 2, 3)
+        return 0 if self.flavour == "empty" else int(self.pick(1, 1, 1, 2, 3))
 
     def axis(self, rank: int) -> int:
         return -1 if self.one_in(3) else self.random.randrange(-rank, rank)
@@ -82,7 +80,7 @@ class Draw:
     def narrowed(self, shape: Sequence[int]) -> tuple[int, ...]:
         """A shape that broadcasts to the one given."""
         some = tuple(self.random.choice((size, 1)) for size in shape)
-        return (tuple(shape), tuple(shape[-1:]), (), some, some[1:])[self.pick(0, 0, 1, 1, 2, 3, 3, 4)]
+        return [tuple(shape), tuple(shape[-1:]), (), some, some[1:]][int(self.pick(0, 0, 1, 1, 2, 3, 3, 4))]
 
     def scale(self, natural: float) -> float:
         if self.flavour == "ties":  # with powers of two, many results fall halfway between steps

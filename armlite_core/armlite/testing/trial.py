@@ -120,8 +120,8 @@ class Trial:
             if not must_fail:
                 raise
             after = []
-        if (index := buffers.overrun()) is not None:
-            victim = f"the buffer of {tensors[index].name!r}" if index < len(tensors) else "its scratch memory"
+        if (hit := buffers.overrun()) is not None:
+            victim = f"the buffer of {tensors[hit].name!r}" if hit < len(tensors) else "its scratch memory"
             raise Nonconformance(f"on {expected.label}, it wrote outside {victim}")
         if must_fail and after:
             raise Nonconformance(f"on {expected.label}, it gave a result where the reference raises an ArmliteError")

@@ -25,7 +25,7 @@ _ONLY = {
     **dict.fromkeys(("not", "and", "or", "xor"), ("bool", "int32", "uint8")),
     **dict.fromkeys(("shift_left", "shift_right"), ("int32", "uint8", "int64")),
 }
-_PARAMETERS = {
+_PARAMETERS: dict[str, list[tuple[float, float]]] = {
     "clamp": [(0, math.inf), (0, 6), (-1, 1), (-math.inf, 2)],
     "leaky_relu": [(0.2, 0), (1.5, 0)],
     "elu": [(1, 0), (0.7, 0)],
@@ -128,11 +128,11 @@ def _dynamic_quantize(draw: Draw) -> None:
     draw.add(layers.DynamicQuantize(), draw.input(info, edges=one_sided))
 
 
-def _axes(draw: Draw, x: Tensor) -> list[int]:
+def _axes(draw: Draw, x: Tensor) -> tuple[int, ...]:
     rank = x.info.rank
     if rank == 4 and draw.one_in(2):
-        return [1, 2]
-    return [-1] if draw.one_in(3) else draw.random.sample(range(-rank, 0), draw.random.randint(1, rank))
+        return 1, 2
+    return (-1,) if draw.one_in(3) else tuple(draw.random.sample(range(-rank, 0), draw.random.randint(1, rank)))
 
 
 @generates(layers.Reduce, breadth=3)
@@ -170,7 +170,7 @@ def _normalize(draw: Draw) -> None:
     x = draw.tensor(form, 1)
     shape = x.info.sizes[-1:] if draw.one_in(2) else draw.narrowed(x.info.sizes)
     affine = [draw.constant(draw.info(shape, form)) for _ in range(draw.pick(0, 1, 2, 2))]
-    axes = [-1] if draw.one_in(2) else _axes(draw, x)
+    axes = (-1,) if draw.one_in(2) else _axes(draw, x)
     op, epsilon = draw.pick("layer", "layer", "rms", "l2"), draw.pick(1e-5, 1e-2)
     draw.rescaled(layers.Normalize(op=op, axes=axes, epsilon=epsilon), x, *affine)
 

@@ -36,6 +36,11 @@ def cuts(draw: Draw, total: int, count: int) -> list[int]:
     return [end - start for start, end in itertools.pairwise(edges)]
 
 
+def margins(draw: Draw) -> tuple[int, int]:
+    before, after = draw.random.choices((0, 1, 1, 2, 5), k=2)
+    return before, after
+
+
 def indices(draw: Draw, shape: Sequence[int], bounds: int | Array) -> Tensor:
     """Indices below `bounds`, counted from either end. One of the edge values is out of range."""
     info = TensorInfo(shape, draw.pick("int32", "int64"))
@@ -56,21 +61,21 @@ def _reshape(draw: Draw) -> None:
     shape = regrouped(draw, x.info.sizes)
     if shape and x.info.size and draw.one_in(2):
         shape[draw.random.randrange(len(shape))] = -1
-    draw.add(layers.Reshape(shape=shape), x)
+    draw.add(layers.Reshape(shape=tuple(shape)), x)
 
 
 @generates(layers.Transpose)
 def _transpose(draw: Draw) -> None:
     x = any_tensor(draw)
-    draw.add(layers.Transpose(permutation=draw.random.sample(range(x.info.rank), x.info.rank)), x)
+    draw.add(layers.Transpose(permutation=tuple(draw.random.sample(range(x.info.rank), x.info.rank))), x)
 
 
 @generates(layers.Pad, breadth=2)
 def _pad(draw: Draw) -> None:
     x = any_tensor(draw, elements=600)
     padded = draw.random.sample(range(x.info.rank), min(x.info.rank, draw.pick(1, 2, 3)))
-    pads = [draw.random.choices((0, 1, 1, 2, 5), k=2) if axis in padded else (0, 0) for axis in range(x.info.rank)]
-    mode = "constant" if draw.one_in(2) else draw.pick("constant", "reflect", "symmetric", "edge", "wrap")
+    pads = tuple(margins(draw) if axis in padded else (0, 0) for axis in range(x.info.rank))
+    mode = draw.pick(*("constant",) * 5, "reflect", "symmetric", "edge", "wrap")
     value = draw.pick(None, None, 1 if x.dtype.kind == "b" else 7) if mode == "constant" else None
     draw.add(layers.Pad(pads=pads, mode=mode, value=value), x)
 
@@ -83,7 +88,7 @@ def _split(draw: Draw) -> None:
     parts = cuts(draw, total, count)
     if draw.one_in(3):
         parts[draw.random.randrange(count)] = -1
-    draw.add(layers.Split(axis=axis, parts=count if total % count == 0 else parts), x)
+    draw.add(layers.Split(axis=axis, parts=count if total % count == 0 else tuple(parts)), x)
 
 
 @generates(layers.Concat)
@@ -105,7 +110,7 @@ def _slice(draw: Draw) -> None:
         high = draw.random.randint(low + 1, size + 2)
         kinds = [(None, None, 1), (low, high, 1), (low - size, None, 1), (low, high, 2), (None, None, -1)]
         slices.append(draw.random.choice([*kinds, (high, None, -3)]))
-    draw.add(layers.Slice(slices=slices), x)
+    draw.add(layers.Slice(slices=tuple(slices)), x)
 
 
 @generates(layers.Broadcast)
@@ -117,7 +122,7 @@ def _broadcast(draw: Draw) -> None:
 @generates(layers.Tile)
 def _tile(draw: Draw) -> None:
     x = any_tensor(draw, elements=200)
-    draw.add(layers.Tile(repeats=draw.random.choices((1, 1, 2, 3), k=x.info.rank)), x)
+    draw.add(layers.Tile(repeats=tuple(draw.random.choices((1, 1, 2, 3), k=x.info.rank))), x)
 
 
 @generates(layers.ShapeOf)
@@ -164,7 +169,7 @@ def _resize(draw: Draw) -> None:
     sizes = [(2 * n if doubled else draw.random.randint(1, 25)) if a in moved else None for a, n in enumerate(shape)]
     descriptor = layers.Resize(
         op=draw.pick("nearest", "nearest", "linear", "linear", "linear", "cubic"),
-        sizes=sizes,
+        sizes=tuple(sizes),
         coordinates=draw.pick("half_pixel", "align_corners", "asymmetric", *get_args(Coordinates)),
         rounding=draw.pick("floor", "ceil", "half_up", "half_down"),
         exclude_outside=draw.one_in(7),

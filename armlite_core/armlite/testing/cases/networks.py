@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from armlite import layers
+from armlite.layers.window import Padding
 from armlite.tensor import Tensor, TensorInfo
 from armlite.testing.cases.arithmetic import unary
 from armlite.testing.cases.catalogue import generates
-from armlite.testing.cases.movement import cuts, regrouped
+from armlite.testing.cases.movement import cuts, margins, regrouped
 from armlite.testing.cases.weighted import add_weighted
 from armlite.testing.draw import CHANNELS, CLAMPS, COMMON, Draw, format_of
 
@@ -29,7 +31,9 @@ def _expose_some(draw: Draw) -> None:
         draw.network.output(draw.random.choice(draw.network.layers).outputs[0])
 
 
-def _conv(draw: Draw, x: Tensor, channels: int = 0, kernel: int = 0, stride: int = 1, padding: str = "same") -> Tensor:
+def _conv(
+    draw: Draw, x: Tensor, channels: int = 0, kernel: int = 0, stride: int = 1, padding: Padding = "same"
+) -> Tensor:
     kernel, depth = kernel or draw.random.choice((1, 1, 3)), x.info.sizes[3]
     descriptor = layers.Conv2d(strides=(stride, stride), padding=padding, clamp=draw.random.choice(CLAMPS))
     return add_weighted(draw, descriptor, x, (channels or draw.random.choice(CHANNELS), kernel, kernel, depth))
@@ -50,7 +54,7 @@ def _activation(draw: Draw, x: Tensor) -> Tensor:
     return draw.rescaled(unary(draw, draw.random.choice(_ACTIVATIONS)), x)
 
 
-def _combine(draw: Draw, a: Tensor, b: Tensor, op: str = "") -> Tensor:
+def _combine(draw: Draw, a: Tensor, b: Tensor, op: Any = None) -> Tensor:
     op = op or draw.random.choice(("add", "add", "sub", "mul", "maximum"))
     return draw.rescaled(layers.Elementwise(op=op, clamp=draw.random.choice(CLAMPS)), *draw.random.sample([a, b], 2))
 
@@ -60,7 +64,7 @@ def _with_constant(draw: Draw, x: Tensor) -> Tensor:
 
 
 def _pool(draw: Draw, x: Tensor) -> Tensor:
-    op, stride = draw.random.choice(("max", "average")), draw.random.choice((1, 2))
+    op, stride = draw.pick("max", "average"), draw.pick(1, 2)
     return draw.add(layers.Pool2d(op=op, kernel=(3, 3), strides=(stride, stride), padding="same"), x)[0]
 
 
@@ -81,11 +85,11 @@ def _join(draw: Draw, parts: list[Tensor], axis: int) -> Tensor:
 
 def _split(draw: Draw, x: Tensor, axis: int) -> list[Tensor]:
     total = x.info.sizes[axis]
-    return list(draw.add(layers.Split(axis=axis, parts=cuts(draw, total, min(total, draw.pick(2, 3)))), x))
+    return list(draw.add(layers.Split(axis=axis, parts=tuple(cuts(draw, total, min(total, draw.pick(2, 3))))), x))
 
 
 def _pad(draw: Draw, x: Tensor) -> Tensor:
-    pads = [(0, 0), *(draw.random.choices((0, 1, 2), k=2) for _ in range(2)), (0, draw.random.choice((0, 0, 3, 8)))]
+    pads = ((0, 0), margins(draw), margins(draw), (0, draw.pick(0, 0, 3, 8)))
     return draw.add(layers.Pad(pads=pads), x)[0]
 
 
@@ -136,7 +140,7 @@ def _views(draw: Draw) -> None:
     y = _join(draw, draw.random.sample(parts, len(parts)), axis)
     y = draw.pick(_pad, _transpose, _pool)(draw, y)
     y = _conv(draw, y, kernel=1 if min(y.info.sizes[1:3]) < 3 else 3, padding="valid") if draw.one_in(2) else y
-    draw.add(layers.Reshape(shape=regrouped(draw, y.info.sizes)), y)
+    draw.add(layers.Reshape(shape=tuple(regrouped(draw, y.info.sizes))), y)
     _expose_some(draw)
 
 
