@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from armlite._locks import fork_safe
 from armlite.backends import hooks, ref
 from armlite.backends.contract import CONTRACT, Backend, Unavailable
-from armlite.errors import ArmliteError, ArmliteWarning, did_you_mean
+from armlite.errors import ArmliteError, ArmliteWarning, did_you_mean, require
 from armlite.frozen import describe
 
 GROUP = "armlite.backends"
@@ -46,16 +46,19 @@ def register_plugin(plugin: object) -> None:
     with _lock:
         if _manager.is_registered(plugin):
             return
-        _manager.register(plugin)
         found: list[type[Backend]] = []
-        others = [other for other in _manager.get_plugins() if other is not plugin]
+        others = _manager.get_plugins()
         try:
+            _manager.register(plugin)
             _manager.subset_hook_caller("armlite_backends", others)(register=found.append)
+            for kind in found:
+                require(isinstance(kind, type) and issubclass(kind, Backend), f"{kind!r} is not a subclass of Backend")
             names = [backend.name for backend in found]
             if taken := _classes.keys() & names:
                 raise ArmliteError(f"there is already a backend named {taken.pop()!r}; choose another name")
-        except Exception:
-            _manager.unregister(plugin)
+        except BaseException:
+            if _manager.is_registered(plugin):
+                _manager.unregister(plugin)
             raise
         _classes.update(zip(names, found))
         _provided[id(plugin)] = names
@@ -63,6 +66,7 @@ def register_plugin(plugin: object) -> None:
 
 def unregister_plugin(plugin: object) -> None:
     with _lock:
+        require(id(plugin) in _provided, f"the plugin {plugin!r} is not registered")
         _manager.unregister(plugin)
         for name in _provided.pop(id(plugin)):
             del _classes[name]
@@ -81,6 +85,8 @@ def backend_class(name: str) -> type[Backend]:
         return _classes[name]
     if failure := _load_failures.get(name):
         raise Unavailable(failure)
+    if name in _installed():
+        raise Unavailable(f"its plugin registers no backend named {name!r}; check its armlite_backends hook")
     names = backend_names()
     raise Unavailable(f"it is not installed{did_you_mean(name, names)}; the installed ones are {', '.join(names)}")
 
@@ -178,7 +184,7 @@ def _load(name: str) -> None:
         try:
             register_plugin(_installed()[name].load())
             _load_failures[name] = None
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             _load_failures[name] = f"its plugin failed to load ({type(error).__name__}: {error}); reinstall it"
 
 

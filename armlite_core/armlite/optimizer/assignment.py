@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from armlite.backends.contract import Backend, Rejected
 from armlite.backends.workload import Group, Subgraph, Workload
-from armlite.errors import ArmliteError
+from armlite.errors import ArmliteError, require
 from armlite.graph import Graph, Layer
 from armlite.optimizer.partition import partition
 
@@ -59,7 +59,8 @@ def assign(
         for backend, subgraph in parts:
             try:
                 if (backend, subgraph) not in compiled:
-                    compiled[backend, subgraph] = compile_on(backend, subgraph)
+                    compiled[backend, subgraph] = workload = compile_on(backend, subgraph)
+                    require(isinstance(workload, Workload), f"backend {backend.name!r} must compile to a Workload")
             except Rejected as rejection:
                 # A rejection that names none of these layers would otherwise be met again for ever.
                 named = [layer for layer in subgraph.layers if layer in rejection.reasons] or subgraph.layers
