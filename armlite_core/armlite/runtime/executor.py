@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from armlite._locks import fork_safe
-from armlite.errors import ArmliteError, NotYetKnown
 from armlite.graph import Graph
 from armlite.optimizer.passes import tidy
 from armlite.runtime.frame import Frame
 from armlite.runtime.inputs import checked_inputs
 from armlite.runtime.outputs import Delivery
 from armlite.runtime.plan import Plan
-from armlite.runtime.samples import Shapes, likely_shapes
+from armlite.runtime.samples import Shapes, likely_graph, shaped
 from armlite.runtime.state import StateStore
 from armlite.tensor import Array
 
@@ -71,44 +70,25 @@ class Executor:
 
     def plan(self, shapes: Shapes) -> Plan:
         """The plan for shapes that the inputs admit."""
-        return self._recall(shapes) or self._compile(shapes, self._specialised(shapes))
+        return self._recall(shapes) or self._compile(shapes, shaped(self.graph, shapes))
 
     def current_plan(self) -> Plan:
         """The plan of the latest run or, before any, one for the likeliest shapes that the graph can follow."""
         if self._latest:
             return self._latest
-        problems = []
-        for shapes in likely_shapes(self.graph):
-            try:
-                graph = self._specialised(shapes)
-            except ArmliteError as problem:
-                problems.append(problem)
-            else:
-                return self._compile(shapes, graph)
-        raise NotYetKnown(
-            f"the input sizes cannot be guessed, as {problems[0]}; give the shapes, or run the model once"
-        )
+        graph = likely_graph(self.graph)
+        return self._compile(tuple(tensor.info.sizes for tensor in graph.inputs.values()), graph)
 
     def _in_order(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if len(inputs) == 1 and type(inputs[0]) is dict and len(inputs[0]) == len(self.inputs):
             return list(map(inputs[0].get, self.inputs))
         return inputs
 
-    def _specialised(self, shapes: Shapes) -> Graph:
-        if self.is_static:
-            return self.graph
-        known = {name: info.with_shape(shape) for (name, info), shape in zip(self.inputs.items(), shapes)}
-        try:
-            return tidy(self.graph.specialise(known))
-        except ArmliteError as error:
-            given = ", ".join(f"{name!r} of shape {info.shape}" for name, info in known.items())
-            raise type(error)(f"the model cannot take {given}: {error}") from None
-
     def _compile(self, shapes: Shapes, graph: Graph) -> Plan:
         with self._compile_lock:
             if known := self._recall(shapes):
                 return known
-            plan = self.make_plan(graph)
+            plan = self.make_plan(graph if self.is_static else tidy(graph))
             with self._cache_lock:
                 self._make_latest(shapes, plan)
             return plan

@@ -60,26 +60,28 @@ class Explanation:
         split = ", ".join(f"{count} on {name} ({self.devices[name]})" for name, count in counts.most_common())
         return printable(_text.plural(len(self.layers), "layer") + (f": {split}" if split else ""))
 
-    def __str__(self) -> str:
+    def details(self) -> str:
+        """The reasons, the copies and the memory."""
         shapes = ", ".join(f"{name!r} {_text.dimensions(shape)}" for name, shape in self.shapes.items())
         working = " and ".join(f"{_text.size(nbytes)} ({name})" for name, nbytes in self.working_bytes.items())
-        sections = [
-            f"{self.summary()}\nInput shapes: {shapes or 'none'}",
-            _text.table((">#", "layer", "type", "output", "backend", "runs as", "folded in"), self._rows()),
-            self._reasons(),
-            self._copies(),
-            printable(f"Memory: {_text.size(self.weight_bytes)} of weights; each run works in {working}"),
-        ]
-        return "\n\n".join(filter(None, sections))
+        memory = printable(f"Memory: {_text.size(self.weight_bytes)} of weights; each run works in {working}")
+        return "\n\n".join(filter(None, [self._reasons(), self._copies(), f"Inputs: {shapes or 'none'}\n{memory}"]))
+
+    def leaders(self) -> list[int]:
+        """For each entry, the first of those that it runs as one with."""
+        first: dict[int, int] = {}
+        return [n if entry.group is None else first.setdefault(entry.group, n) for n, entry in enumerate(self.layers)]
+
+    def __str__(self) -> str:
+        listing = _text.table((">#", "layer", "type", "output", "backend", "runs as", "folded in"), self._rows())
+        return "\n\n".join(filter(None, [listing, self.details(), self.summary()]))
 
     def __repr__(self) -> str:
         return f"<Explanation of {self.summary()}>"
 
     def _rows(self) -> Iterator[tuple[object, ...]]:
-        leaders: dict[int | None, int] = {}
-        for index, entry in enumerate(self.layers):
+        for index, (entry, leader) in enumerate(zip(self.layers, self.leaders())):
             record = entry.placement
-            leader = index if entry.group is None else leaders.setdefault(entry.group, index)
             name = "  " * len(record.within) + _text.short(record.layer)
             folded = [_text.short(origin, 24) for origin in record.origins]
             folded[2:] = [f"{len(folded) - 2} more"] if len(folded) > 3 else folded[2:]

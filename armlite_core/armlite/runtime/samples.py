@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from armlite.errors import ArmliteError, NotYetKnown
 from armlite.graph import Graph
 from armlite.tensor import Array, Tensor
 
@@ -14,7 +15,30 @@ _TEXT_SIZES = (128, 224, 256, 320, 32, 1)
 _PICTURE_SIZES = (224, 256, 320, 128, 32, 1)
 
 
-def likely_shapes(graph: Graph) -> list[Shapes]:
+def shaped(graph: Graph, shapes: Shapes) -> Graph:
+    """The graph for inputs of these shapes, with its shape arithmetic folded; the same one if nothing was open."""
+    if all(tensor.info.is_static for tensor in graph.inputs.values()):
+        return graph
+    known = {name: tensor.info.with_shape(shape) for (name, tensor), shape in zip(graph.inputs.items(), shapes)}
+    try:
+        return graph.specialise(known)
+    except ArmliteError as error:
+        given = ", ".join(f"{name!r} of shape {info.shape}" for name, info in known.items())
+        raise type(error)(f"the model cannot take {given}: {error}") from None
+
+
+def likely_graph(graph: Graph) -> Graph:
+    """The graph for the likeliest input shapes that it can follow."""
+    problems = []
+    for shapes in _likely_shapes(graph):
+        try:
+            return shaped(graph, shapes)
+        except ArmliteError as problem:
+            problems.append(problem)
+    raise NotYetKnown(f"the input sizes cannot be guessed, as {problems[0]}; give them with shapes= (--shape)")
+
+
+def _likely_shapes(graph: Graph) -> list[Shapes]:
     """Input shapes to try, likeliest first: those that the file was saved with, then a batch of one of usual sizes."""
     tensors = list(graph.inputs.values())
     sizes = _PICTURE_SIZES if any(tensor.info.rank == 4 for tensor in tensors) else _TEXT_SIZES
