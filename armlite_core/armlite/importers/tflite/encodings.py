@@ -96,7 +96,7 @@ def densify(raw: Array, stored_type: str, shape: tuple[int, ...], sparsity: Tabl
         if level["format"] == 0:
             places = (places[:, None] + np.arange(sizes[axis]) * strides[axis]).ravel()
             continue
-        segments, indices = (_index_vector(level, field) for field in ("array_segments", "array_indices"))
+        segments, indices = (index_vector(level, field) for field in ("array_segments", "array_indices"))
         counts = np.diff(segments)
         if len(segments) != len(places) + 1 or segments[0] != 0 or segments[-1] != len(indices):
             raise problem
@@ -108,7 +108,7 @@ def densify(raw: Array, stored_type: str, shape: tuple[int, ...], sparsity: Tabl
     return dense.reshape(shape)
 
 
-def _index_vector(level: Table, field: str) -> Array:
+def index_vector(level: Table, field: str) -> Array:
     if (kind := _INDEX_TABLES.get(level[f"{field}_type"])) is None:
         raise damaged("a sparse tensor has no indices")
     return np.asarray(level.table(field, kind)["values"], np.int64)

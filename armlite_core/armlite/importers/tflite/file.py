@@ -56,6 +56,10 @@ class ModelFile:
         self.kinds = [self._kind(code) for code in self._root["operator_codes"]]
         self._subgraphs = [Subgraph(self, index, table) for index, table in enumerate(self._root["subgraphs"])]
 
+    @property
+    def subgraph_count(self) -> int:
+        return len(self._subgraphs)
+
     def subgraph(self, index: int) -> Subgraph:
         return entry(self._subgraphs, index, "subgraph")
 

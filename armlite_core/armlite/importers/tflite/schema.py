@@ -85,8 +85,6 @@ OPTIONS = {
     "RoPE": (249, "mode:i"),
     "RmsNorm": (250, "epsilon:f"),
     "GRU": (251, f"{_ACTIVATION} return_sequences:? time_major:?"),
-    "BCQGather": (252, "input_hidden_size:i axis:i"),
-    "BCQFullyConnected": (253, f"weights_hidden_size:i {_ACTIVATION}"),
     "InstanceNorm": (254, f"epsilon:f {_ACTIVATION}"),
 }
 

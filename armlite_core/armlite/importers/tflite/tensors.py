@@ -22,7 +22,7 @@ _BLOCKWISE = {False: 2, True: 3}  # its number in TFLite's union of details, and
 
 class StoredTensor:
     def __init__(self, subgraph: Subgraph, index: int, table: Table) -> None:
-        self._subgraph, self._table, self.index = subgraph, table, index
+        self._subgraph, self.table, self.index = subgraph, table, index
         self.name: str = printable(table["name"]) or f"tensor_{index}"
         self.is_variable = bool(table["is_variable"])
         types = schema.CIRCLE_TYPES if table["type"] < 0 and subgraph.file.is_circle else schema.TYPES
@@ -50,7 +50,7 @@ class StoredTensor:
     @cached_property
     def contents(self) -> Array | None:
         """The value of a constant: a view of the file, unless it has to be unpacked."""
-        table = self._table
+        table = self.table
         if table.has("external_buffer") and table["external_buffer"]:
             raise ArmliteError(f"tensor {self.name!r} is kept in another file; export the model with its weights")
         if table.has("compression_type") and table["compression_type"]:
@@ -73,10 +73,10 @@ class StoredTensor:
 
     @property
     def _is_blockwise(self) -> bool:
-        return bool(self._table["quantization"]["details_type"] == _BLOCKWISE[self._subgraph.file.is_circle])
+        return bool(self.table["quantization"]["details_type"] == _BLOCKWISE[self._subgraph.file.is_circle])
 
     def _quantization(self, dtype: np.dtype[np.generic]) -> Quantization | None:
-        table = self._table["quantization"]
+        table = self.table["quantization"]
         require(not table["details_type"], "its kind of quantisation is not supported; quantise it per channel")
         scales, zero_points = table["scale"], table["zero_point"]
         if not scales.size or not scales.any():
@@ -90,7 +90,7 @@ class StoredTensor:
 
     def _dequantize_blocks(self, values: Array) -> Array:
         """Weights with a scale for each block along their last axis become floats."""
-        details = self._table["quantization"].table("details", "BlockwiseQuantization")
+        details = self.table["quantization"].table("details", "BlockwiseQuantization")
         size = details["block_size"]
         if size <= 0 or not values.ndim or values.shape[-1] % size:
             raise damaged(f"blocks of {size} do not fit tensor {self.name!r}")

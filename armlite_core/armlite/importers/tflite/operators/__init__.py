@@ -1,6 +1,16 @@
 """The lowering of each operator, a module a family. Importing a module registers its operators."""
 
 from armlite.importers.tflite.lowering import BUILTIN_RULES, CUSTOM_RULES
-from armlite.importers.tflite.operators import arithmetic, movement, spatial, weighted
+from armlite.importers.tflite.operators import (  # noqa: F401
+    arithmetic,
+    circle,
+    detection,
+    indexing,
+    movement,
+    recurrent,
+    signal,
+    spatial,
+    weighted,
+)
 
-__all__ = ["BUILTIN_RULES", "CUSTOM_RULES", "arithmetic", "movement", "spatial", "weighted"]
+__all__ = ["BUILTIN_RULES", "CUSTOM_RULES"]

@@ -13,7 +13,6 @@ from armlite.importers.tflite.lowering import Call, lowers
 from armlite.layers.checks import common_size, require_rank
 from armlite.layers.convolution import TransposeConvolution
 from armlite.layers.numerics import NO_CLAMP
-from armlite.layers.weighted import Dynamic
 from armlite.tensor import Tensor
 
 _PADDINGS: dict[int, Literal["same", "valid"]] = {0: "same", 1: "valid"}
@@ -25,7 +24,7 @@ def padding(options: dict[str, Any]) -> Literal["same", "valid"]:
     return _PADDINGS[options["padding"]]
 
 
-def dynamic_range(call: Call) -> Dynamic:
+def dynamic_range(call: Call) -> Literal["symmetric", "asymmetric"]:
     return "asymmetric" if call.options["asymmetric_quantize_inputs"] else "symmetric"
 
 
