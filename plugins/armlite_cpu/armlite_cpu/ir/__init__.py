@@ -1,0 +1,1 @@
+"""A small typed builder of LLVM IR, in which kernels are written."""

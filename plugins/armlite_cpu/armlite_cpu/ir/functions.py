@@ -1,0 +1,133 @@
+"""Float32 functions on whole vectors, good to a few units in the last place. LLVM's own would call libm per lane."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from armlite_cpu.ir.types import F32, I32
+from armlite_cpu.ir.values import Value
+
+_ROUNDER = 1.5 * 2**23  # adding this leaves no bits below the point
+_LN2_HIGH = 0.693359375  # short, so that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+# Least-maximum-error fits, highest power first.
+_EXPM1_TAIL = (
+    0.00139462596,
+    0.00836648384,
+    0.0416662859,
+    0.166665441,
+    0.500000006,
+)  # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
+_ERF_NEAR = (
+    7.88892178e-05,
+    -0.000802078768,
+    0.00518952991,
+    -0.0268544421,
+    0.112836001,
+    -0.376126271,
+    1.12837917,
+)  # erf(x) / x, in x**2, for |x| <= 1
+_LOG2_ERFC = (
+    0.000100186194,
+    -0.00046136953,
+    -0.00230268525,
+    0.0294529797,
+    -0.148963903,
+    -0.918328592,
+    -1.62791374,
+)  # log2(erfc(x)) / x for 0 <= x <= 4
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = total.mul_add(x, coefficient)
+    return total
+
+
+def round_small(x: Value) -> Value:
+    """Round half to even, for magnitudes under 2**22."""
+    return (x + _ROUNDER) - _ROUNDER
+
+
+def _power_of_two(shifted: Value) -> Value:
+    """`2**n` from `n + _ROUNDER + 127`, whose low bits are the biased exponent. -127 gives 0."""
+    return (shifted.bitcast(I32) << 23).bitcast(F32)
+
+
+def _split_exp(x: Value, extra_bias: int = 0) -> tuple[Value, Value]:
+    """`scale` and `rest` with `exp(x) * 2**extra_bias = scale * (1 + rest)`."""
+    shifted = x.mul_add(math.log2(math.e), _ROUNDER + 127 + extra_bias)
+    exponent = shifted - (_ROUNDER + 127 + extra_bias)
+    r = exponent.mul_add(-_LN2_LOW, exponent.mul_add(-_LN2_HIGH, x))
+    return _power_of_two(shifted), (r * r).mul_add(polynomial(r, _EXPM1_TAIL), r)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """`exp(x)` for `x <= 0`. Results under about 1e-38 are 0."""
+    scale, rest = _split_exp(x.max(-88.0))
+    return rest.mul_add(scale, scale)
+
+
+def exp(x: Value) -> Value:
+    # Computed at half size, as 2**128 has no float32.
+    scale, rest = _split_exp(x.max(-87.3).min(89.0), extra_bias=-1)
+    return rest.mul_add(scale, scale) * 2.0
+
+
+def expm1_of_negative(x: Value) -> Value:
+    scale, rest = _split_exp(x.max(-88.0))
+    return rest.mul_add(scale, scale - 1.0)
+
+
+def logistic(x: Value) -> Value:
+    small = exp_of_negative(-x.intrinsic("fabs"))
+    return (x < 0.0).select(small, 1.0) / (small + 1.0)
+
+
+def tanh(x: Value) -> Value:
+    less = expm1_of_negative(x.intrinsic("fabs") * -2.0)
+    return (less / (less + 2.0)).intrinsic("copysign", x)
+
+
+def log(x: Value) -> Value:
+    tiny = x < 2.0**-126
+    bits = tiny.select(x * 2.0**24, x).bitcast(I32)
+    exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between sqrt(1/2) and sqrt(2)
+    mantissa = (bits - (exponent << 23)).bitcast(F32)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    series = s * polynomial(s * s, (2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0))
+    result = tiny.select(exponent - 24, exponent).to(F32).mul_add(math.log(2), series)
+    special = x.equals(0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def softplus(x: Value) -> Value:
+    small = exp_of_negative(-x.intrinsic("fabs"))
+    s = small / (small + 2.0)  # log(1 + small) is 2 atanh(s)
+    return s.mul_add(polynomial(s * s, [2 / n for n in range(13, 0, -2)]), x.max(0.0))
+
+
+def erfc_of_positive(x: Value) -> Value:
+    """Good to 2e-7 in absolute terms, and 0 from 4 on."""
+    power = x * polynomial(x.min(4.0), _LOG2_ERFC)
+    scale, rest = _split_exp((x > 4.0).select(-88.0, power * math.log(2)))
+    return rest.mul_add(scale, scale)
+
+
+def erf(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    far = (1.0 - erfc_of_positive(size)).intrinsic("copysign", x)
+    return (size < 1.0).select(x * polynomial(x * x, _ERF_NEAR), far)
+
+
+def gelu(x: Value) -> Value:
+    tail = erfc_of_positive(x.intrinsic("fabs") * math.sqrt(0.5)) * 0.5
+    return x * (x < 0.0).select(tail, 1.0 - tail)
+
+
+def gelu_tanh(x: Value) -> Value:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x * logistic(x * (x * x).mul_add(0.044715 * slope, slope))

@@ -1,0 +1,60 @@
+"""Quantising activations over their own range as they arrive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from armlite_cpu.ir.builder import Builder
+from armlite_cpu.ir.functions import round_small
+from armlite_cpu.ir.types import F32, I32, U8, Type
+from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.kernels.base import Kernel
+from armlite_cpu.targets.base import Target
+
+
+@dataclass(frozen=True)
+class QuantizeRanges(Kernel):
+    """Quantises stretches of floats, each over its own range: to uint8, or to int16 with the zero point taken off.
+
+    Its arguments are the first and the end stretch, a stretch's length (at least `width`), the source, the output, how
+    many times to repeat each stretch's parameters, and where their float32 scales and int32 zero points go.
+    """
+
+    symmetric: bool
+    output: Type
+    width: int
+
+    def emit(self, b: Builder, target: Target) -> None:
+        first, end, length = b.integer(), b.integer(), b.integer()
+        source, output, repeats = b.pointer(F32), b.pointer(self.output), b.integer()
+        scales, zero_points = b.pointer(F32), b.pointer(I32)
+        with b.loop(first, end) as stretch:
+            values, results = source + stretch * length, output + stretch * length
+            scale, zero_point = self._parameters(*self._extremes(b, values, length))
+            low, high = (-127.0, 127.0) if self.symmetric else (-zero_point, 255.0 - zero_point)
+            with b.loop(0, length, self.width) as start:
+                at = start.min(length - self.width)
+                steps = round_small(((values + at).load(self.width) / scale).max(low).min(high))
+                stored = steps + zero_point if self.output == U8 else steps
+                (results + at).store(_integer(stored).to(self.output))
+            with b.loop(stretch * repeats, (stretch + 1) * repeats) as row:
+                (scales + row).store(scale)
+                (zero_points + row).store(_integer(zero_point))
+
+    def _extremes(self, b: Builder, values: Pointer, length: Value) -> tuple[Value, Value]:
+        """The least and the greatest, with 0 among them. The greatest is NaN if any value is NaN or infinite."""
+        low, high, spoilt = (b.variable(b.constant(F32.times(self.width), 0)) for _ in range(3))
+        with b.loop(0, length, self.width) as start:
+            x = (values + start.min(length - self.width)).load(self.width)
+            low.value, high.value, spoilt.value = low.value.min(x), high.value.max(x), x.mul_add(0.0, spoilt.value)
+        return low.value.fold(Value.min), high.value.fold(Value.max) + spoilt.value.fold(Value.__add__)
+
+    def _parameters(self, low: Value, high: Value) -> tuple[Value, Value]:
+        scale = high.max(-low) / 127.0 if self.symmetric else (high - low) / 255.0
+        scale = scale.equals(0.0).select(1.0, scale)
+        return scale, scale.like(128.0) if self.symmetric else round_small((-low / scale).max(0.0).min(255.0))
+
+
+def _integer(whole: Value) -> Value:
+    """A small whole float as an integer. Unlike a conversion, this is defined for NaN."""
+    return (whole + 1.5 * 2**23).bitcast(I32) - 0x4B400000

@@ -1,0 +1,230 @@
+"""Formulas: element-by-element work as data. One is a kernel's whole job, or the epilogue on its sums."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from armlite_cpu.ir import functions
+from armlite_cpu.ir.builder import Builder, Index
+from armlite_cpu.ir.types import F32, I16, I64, U8, Type
+from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.targets.base import Target
+
+
+class Node(NamedTuple):
+    """`op` of earlier nodes. "seed" is the kernel's own value; "operand" and "number" take a position instead."""
+
+    op: str
+    type: Type
+    arguments: tuple[int, ...] = ()
+
+
+class Operand(NamedTuple):
+    """A tensor, with a stride in elements for each of the kernel's axes. The last stride is 1 or 0."""
+
+    type: Type
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The last node is stored. Its arguments are the output, the eight-byte numbers, and then each operand."""
+
+    nodes: tuple[Node, ...]
+    operands: tuple[Operand, ...]
+    output: Operand
+    zero_point: int | None = None
+    """For an 8-bit quantised output: the number that holds its zero point. The last node is then in steps."""
+
+
+class Place(NamedTuple):
+    """One vector's worth of output: how far it is from a site's origin, and how many of its lanes exist."""
+
+    offset: tuple[int, ...]
+    count: int
+    seed: Value | None = None
+
+
+def _saturate(x: Value, type: Type) -> Value:
+    result = type.times(x.type.lanes)
+    return x.code.call(f"llvm.fpto{'s' if type.kind == 'i' else 'u'}i.sat.{result.suffix}.{x.type.suffix}", result, x)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if a.type.kind == "f":
+        return a / b
+    # Dividing by 0, or the lowest number by -1, would trap.
+    negates = b.equals(-1) if a.type.kind == "i" else b.equals(0)
+    return b.equals(0).select(0, negates.select(-a, a // (b.equals(0) | negates).select(1, b)))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    return a % b if a.type.kind == "f" else b.equals(0).select(0, a - _divide(a, b) * b)
+
+
+def _rounds_down(remainder: Value, b: Value) -> Value:
+    """Whether flooring gives one less than truncating."""
+    return remainder.differs(0) & ((remainder < 0) ^ (b < 0))
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    if a.type.kind == "f":
+        return (a / b).intrinsic("floor")
+    return _divide(a, b) - _rounds_down(_remainder(a, b), b).to(a.type.element)
+
+
+def _floor_remainder(a: Value, b: Value) -> Value:
+    remainder = _remainder(a, b)
+    return _rounds_down(remainder, b).select(remainder + b, remainder)
+
+
+def _absolute(x: Value) -> Value:
+    return x.intrinsic("fabs") if x.type.kind == "f" else (x < 0).select(-x, x)
+
+
+def _hard_sigmoid(x: Value, slope: Value | float, offset: Value | float) -> Value:
+    return x.mul_add(slope, offset).max(0.0).min(1.0)
+
+
+def _elu(x: Value, scale: Value) -> Value:
+    return (x < 0.0).select(functions.expm1_of_negative(x.min(0.0)) * scale, x)
+
+
+def _flag(test: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *values: test(*values).to(U8)
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.intrinsic(name, *others)
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": _divide,
+    "floor_div": _floor_divide,
+    "fmod": _remainder,
+    "floor_mod": _floor_remainder,
+    "squared_difference": lambda a, b: (a - b) * (a - b),
+    "prelu": lambda x, slope: (x < 0).select(x * slope, x),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "equal": _flag(Value.equals),
+    "not_equal": _flag(Value.differs),
+    "less": _flag(operator.lt),
+    "less_equal": _flag(operator.le),
+    "greater": _flag(operator.gt),
+    "greater_equal": _flag(operator.ge),
+    "select": lambda flag, a, b: flag.differs(0).select(a, b),
+    "at_least": lambda x, bound: (x > bound).select(x, bound),  # NaN becomes the bound
+    "round_small": functions.round_small,
+    "neg": operator.neg,
+    "abs": _absolute,
+    "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1.0 / x,
+    "rsqrt": lambda x: 1.0 / x.intrinsic("sqrt"),
+    "round": _intrinsic("rint"),
+    "is_nan": _flag(lambda x: x.differs(x)),
+    "is_inf": _flag(lambda x: _absolute(x).equals(math.inf)),
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "silu": lambda x: x * functions.logistic(x),
+    "elu": _elu,
+    "softsign": lambda x: x / (_absolute(x) + 1.0),
+    "mish": lambda x: x * functions.tanh(functions.softplus(x)),
+    **{name: getattr(functions, name) for name in ("exp", "log", "logistic", "tanh", "erf", "softplus")},
+    **{name: getattr(functions, name) for name in ("gelu", "gelu_tanh")},
+    # The last three call the C library for each lane, which still beats a return to Python.
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "pow", "sin", "cos")},
+}
+TARGET_OPERATIONS = ("maximum", "minimum", "clamp_below", "clamp_above")
+
+
+class FormulaCode:
+    """A formula within a kernel that is being built. Making one takes the formula's arguments."""
+
+    def __init__(self, b: Builder, target: Target, formula: Formula) -> None:
+        self._target, self._formula = target, formula
+        self._output, self._numbers = b.pointer(formula.output.type), b.pointer(I64)
+        self._operands = [b.pointer(operand.type) for operand in formula.operands]
+
+    def store(self, origin: Sequence[Index], places: Sequence[Place]) -> None:
+        """Compute and store the places, whose offsets count from `origin`."""
+        formula, lanes = self._formula, self._target.lanes
+        output = _moved(self._output, formula.output, origin)
+        operands = [_moved(pointer, operand, origin) for pointer, operand in zip(self._operands, formula.operands)]
+        batch = 1 if formula.zero_point is None else 4
+        loaded: dict[tuple[object, ...], Value] = {}
+        for first in range(0, len(places), batch):
+            group = places[first : first + batch]
+            results = [self._evaluate(place, operands, loaded) for place in group]
+            if formula.zero_point is None:
+                _moved(output, formula.output, group[0].offset).store(results[0], group[0].count)
+                continue
+            packed = self._target.narrow(results, (self._numbers + formula.zero_point).cast(I16), formula.output.type)
+            for start, offset, count in _runs(group, lanes, formula.output):
+                (output + offset).store(packed.part(start, count))
+
+    def _evaluate(self, place: Place, operands: Sequence[Pointer], loaded: dict[tuple[object, ...], Value]) -> Value:
+        values: list[Value] = []
+        for node in self._formula.nodes:
+            if node.op == "seed":
+                assert place.seed is not None
+                values.append(place.seed)
+            elif node.op in ("number", "operand"):
+                values.append(self._load(node, place, operands, loaded))
+            else:
+                values.append(self._apply(node, [values[index] for index in node.arguments]))
+        return values[-1]
+
+    def _load(
+        self, node: Node, place: Place, operands: Sequence[Pointer], loaded: dict[tuple[object, ...], Value]
+    ) -> Value:
+        (position,), lanes = node.arguments, self._target.lanes
+        if node.op == "number":
+            pointer, offset, spread = (self._numbers + position).cast(node.type), 0, True
+        else:
+            operand = self._formula.operands[position]
+            pointer, offset, spread = operands[position], _offset(operand, place.offset), not operand.strides[-1]
+        if (node, offset) not in loaded:
+            loaded[node, offset] = (pointer + offset).broadcast(lanes) if spread else (pointer + offset).load(lanes)
+        return loaded[node, offset]
+
+    def _apply(self, node: Node, arguments: Sequence[Value]) -> Value:
+        if node.op == "convert":
+            return arguments[0].to(node.type)
+        if node.op == "saturate":
+            return _saturate(arguments[0].to(F32), node.type)
+        function = getattr(self._target, node.op) if node.op in TARGET_OPERATIONS else OPERATIONS[node.op]
+        result: Value = function(*arguments)
+        return result
+
+
+def _offset(operand: Operand, index: Sequence[int]) -> int:
+    return sum(map(operator.mul, index, operand.strides))
+
+
+def _moved(pointer: Pointer, operand: Operand, index: Sequence[Index]) -> Pointer:
+    for position, stride in zip(index, operand.strides, strict=True):
+        if stride:
+            pointer += position if stride == 1 else position * stride
+    return pointer
+
+
+def _runs(places: Sequence[Place], lanes: int, output: Operand) -> list[tuple[int, int, int]]:
+    """The first lane, offset and length of each store, with whole neighbours in memory merged."""
+    runs: list[tuple[int, int, int]] = []
+    for index, place in enumerate(places):
+        start, offset = index * lanes, _offset(output, place.offset)
+        if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (start, offset):
+            runs[-1] = (*runs[-1][:2], runs[-1][2] + place.count)
+        else:
+            runs.append((start, offset, place.count))
+    return runs

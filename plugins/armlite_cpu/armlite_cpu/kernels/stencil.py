@@ -1,0 +1,121 @@
+"""The window that depthwise convolutions and pools slide over each channel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from armlite.layers import Window
+from armlite_cpu.ir.builder import Builder, Index
+from armlite_cpu.ir.types import U8, Type
+from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.kernels.base import Kernel, ceil_div, in_pieces
+from armlite_cpu.kernels.formula import Formula, FormulaCode, Place
+from armlite_cpu.targets.base import Target
+from armlite_cpu.targets.taps import Taps
+
+UNROLLED_TAPS = 9
+UNROLLED_WIDTH = 11
+_SHARED_COLUMNS = 64  # later ones are addressed one by one, so that a huge stride needs no huge row of padding
+
+
+@dataclass(frozen=True)
+class Stencil(Kernel):
+    """`formula` of each window, for a range of output rows, in tiles of `pixels` neighbours by a block of channels.
+
+    Its arguments are the first and the end row, the source, `padding_size` elements of padding, the weights, and then
+    the formula's, whose axes are pixel and channel. The weights are, for each block, its initial sums and its taps.
+    """
+
+    taps: Taps
+    window: Window
+    channels: int
+    source: Type
+    pixels: int
+    row_bytes: int
+    """Of the weights of one block in one kernel row; 0 for a pool."""
+    formula: Formula
+
+    @property
+    def columns(self) -> list[list[int]]:
+        """The input column that each tap of each pixel in a tile reads."""
+        window, width = self.window, self.window.kernel[1]
+        taps = range(width if width <= UNROLLED_WIDTH else 1)
+        return [[p * window.strides[1] + k * window.dilations[1] for k in taps] for p in range(self.pixels)]
+
+    @property
+    def padding_size(self) -> int:
+        """Enough for a row of a tile to be read from, where all of it is padding."""
+        return min(self.columns[-1][-1] + 1, _SHARED_COLUMNS) * self.channels
+
+    def emit(self, b: Builder, target: Target) -> None:
+        window, first, end = self.window, b.integer(), b.integer()
+        source, padding, weights = b.pointer(self.source), b.pointer(self.source), b.pointer(U8)
+        code, (height, width), lanes = FormulaCode(b, target, self.formula), window.output, self.taps.lanes
+        block_bytes = lanes * self.taps.sums.itemsize + window.kernel[0] * self.row_bytes
+        with b.loop(first, end) as row, b.loop(0, width, self.pixels) as tile_start:
+            picture, y = b.unravel(row, [height])
+            x = tile_start.min(width - self.pixels)  # the last tile steps back over the one before it
+            top, left = (at * s - before for at, s, (before, _) in zip((y, x), window.strides, window.pads))
+            image = source + picture * (window.input[0] * window.input[1] * self.channels)
+
+            def locate(kernel_row: Index, shift: Index = 0) -> Callable[[int], Pointer]:
+                return self._locator(image, padding, top + kernel_row * window.dilations[0], left + shift)
+
+            unrolled = window.kernel[0] * window.kernel[1] <= UNROLLED_TAPS
+            located = [locate(kernel_row) for kernel_row in range(window.kernel[0])] if unrolled else []
+
+            def block(channel: Index, count: int) -> None:
+                packed = (weights + channel * (block_bytes // lanes)).cast(self.taps.sums)
+                sums, factors = self.taps.start(packed.load(lanes), self.pixels), (packed + lanes).cast(U8)
+                if unrolled:
+                    pixels = functools.cache(lambda kernel_row, column: located[kernel_row](column) + channel)
+                    sums = self.taps.advance(sums, pixels, factors.cast(self.taps.weight), len(located), self.columns)
+                else:
+                    sums = self._loop_over_taps(b, sums, locate, channel, factors)
+                places = [
+                    Place((pixel, start), min(target.lanes, count - start), total.part(start, target.lanes))
+                    for pixel, total in enumerate(self.taps.finish(sums))
+                    for start in range(0, count, target.lanes)
+                ]
+                code.store([row * width + x, channel], places)
+
+            in_pieces(b, self.channels, lanes, block)
+
+    def _locator(self, image: Pointer, padding: Pointer, y: Value, left: Value) -> Callable[[int], Pointer]:
+        """Where each column of a tile is on one input row. Only those that can fall outside are tested."""
+        window, (height, width) = self.window, self.window.input
+        exists = y.within(height)
+        start = image + (y * width + left) * self.channels
+        line = start.where(exists, padding)
+        lowest = -window.pads[1][0]
+        highest = lowest + (window.output[1] - self.pixels) * window.strides[1]
+        tested = {
+            column: (start + column * self.channels).where(exists & (left + column).within(width), padding)
+            for column in sorted({column for taps in self.columns for column in taps})
+            if window.kernel[1] > UNROLLED_WIDTH or column >= _SHARED_COLUMNS or not -lowest <= column < width - highest
+        }
+        return lambda column: tested.get(column) or line + column * self.channels
+
+    def _loop_over_taps(
+        self,
+        b: Builder,
+        initial: list[Value],
+        locate: Callable[[Index, Index], Callable[[int], Pointer]],
+        channel: Index,
+        factors: Pointer,
+    ) -> list[Value]:
+        (height, width), sums = self.window.kernel, [b.variable(value) for value in initial]
+        turns = 1 if width <= UNROLLED_WIDTH else width
+        with b.loop(0, height) as kernel_row, b.loop(0, turns) as tap:
+            line = locate(kernel_row, tap * self.window.dilations[1])
+            weights = (factors + (kernel_row * self.row_bytes + tap * ceil_div(self.row_bytes, turns))).cast(
+                self.taps.weight
+            )
+            values = [total.value for total in sums]
+            for total, value in zip(
+                sums, self.taps.advance(values, lambda _, x: line(x) + channel, weights, 1, self.columns)
+            ):
+                total.value = value
+        return [total.value for total in sums]

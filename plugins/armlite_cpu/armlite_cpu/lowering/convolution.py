@@ -1,0 +1,98 @@
+"""Convolutions and fully connected layers, as matrix products."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from armlite import layers
+from armlite.backends import Layer, derive
+from armlite_cpu.ir.types import F32
+from armlite_cpu.kernels.patches import Patches
+from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.fusion import Epilogue
+from armlite_cpu.lowering.packing import Packed, pack_floats, pack_integers
+from armlite_cpu.lowering.pictures import pixelwise_rows, window_rows
+from armlite_cpu.lowering.product import Product
+from armlite_cpu.lowering.weighted import (
+    WEIGHTED_TYPES,
+    Activations,
+    activations,
+    centred_weights,
+    check_weighted,
+    finish_sums,
+    initial_sums,
+)
+from armlite_cpu.program import Chunk, Operation, constant
+
+
+@LAYERS.register(layers.FullyConnected, layers.Conv2d, layers.Conv3d, dtypes=WEIGHTED_TYPES, check=check_weighted)
+def lower_convolution(lowering: Lowering, layer: Layer) -> None:
+    descriptor, source, count = layer.descriptor, layer.inputs[0], math.prod(layer.outputs[0].info.sizes[:-1])
+    window, groups = None, 1
+    if isinstance(descriptor, layers.Conv2d | layers.Conv3d):
+        window, groups = descriptor.window(layer.input_infos), descriptor.groups
+        if window.input == window.output and set(window.kernel + window.strides) == {1}:
+            window = None
+    x = activations(lowering, layer, as_bytes=window is None and lowering.target.byte_dot(count, True).source.bits == 8)
+    packed, epilogue = _pack(lowering, layer, x, groups, count), Epilogue(lowering, layer)
+    panels, channels, itemsize = packed.panels, source.info.sizes[-1], x.type.itemsize
+    seed = epilogue.draft.seed(F32 if panels.long_sums else panels.dot.sums)
+    finish_sums(epilogue.draft, layer, x, seed, packed.largest_sum, packed.totals)
+    bound = epilogue.finish()
+    product = Product(lowering.target, packed, x.type, panels.depth if window else channels, bound, count)
+    patches = window and Patches(window, channels * itemsize, channels // groups * itemsize)
+    padding = constant(np.full(channels // groups, x.zero_point, x.type.dtype))
+
+    def compute(chunk: Chunk, start: int, stop: int, columns: range | None = None) -> None:
+        block = product.even_block(stop - start, gathered=True) if patches else stop - start
+        staging, gathered = chunk.local(product.staging_bytes(), block * patches.row_bytes if patches else 0)
+        for at in range(start, stop, block):
+            first, end = max(min(at, stop - product.rows), start), min(at + block, stop)
+            for group in range(groups):
+                own = x.address + group * (channels // groups) * itemsize
+                if patches:
+                    chunk.call(patches, first, end, own, padding, gathered)
+                rows = gathered if patches else own + first * channels * itemsize
+                product.call(chunk, rows, staging, first, end - first, columns, group)
+
+    operation = Operation(epilogue.layers, product.name, count, product.cycles, compute, grain=product.rows)
+    if panels.columns > count and panels.count >= 2 * lowering.threads:
+        # Each thread reads all of one matrix and a share of the other, so the larger one is shared out.
+        operation.count, operation.grain = panels.count, 1
+        operation.emit = lambda chunk, start, stop: compute(chunk, 0, count, range(start, stop))
+        operation.shares_per_thread = 1 if patches else 2
+    elif product.is_heavy:
+        operation.shares_per_thread = 2
+    if window and not x.ranges:
+        width = window.output[-1]
+        operation.rows = window_rows(
+            lowering,
+            source,
+            epilogue.result,
+            bound.output,
+            window,
+            lambda chunk, start, stop: compute(chunk, start * width, stop * width),
+            packed.data.nbytes,
+        )
+    elif not x.ranges:
+        operation.rows = pixelwise_rows(
+            lowering, source, epilogue.result, bound.output, count, compute, packed.data.nbytes
+        )
+    lowering.add(operation)
+
+
+def _pack(lowering: Lowering, layer: Layer, x: Activations, groups: int, count: int) -> Packed:
+    target, weights, rows = lowering.target, layer.inputs[1], min(count, 2)
+
+    def make() -> Packed:
+        matrix, initial = centred_weights(layer).reshape(weights.info.sizes[0], -1), initial_sums(layer)
+        if x.type == F32:
+            return pack_floats(target, matrix, initial, groups, rows == 1)
+        return pack_integers(target, matrix, initial, groups, x.type, x.zero_point, x.magnitude, rows)
+
+    recipe = ("gemm", type(target), weights.info, groups, x.type, x.zero_point, x.magnitude, rows)
+    packed = derive(recipe, [tensor.contents for tensor in layer.inputs[1:]], make)
+    lowering.kept.append(packed)
+    return packed

@@ -1,0 +1,106 @@
+"""Taking the element-by-element layers that follow a layer into its kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from armlite import Tensor, layers
+from armlite.backends import Layer
+from armlite_cpu.ir.types import Type
+from armlite_cpu.lowering import expression
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.expression import BoundFormula, Expression
+
+_MAX_LAYERS = 8
+_FUSIBLE = (layers.Elementwise, layers.Unary, layers.Select, layers.Cast, layers.Quantize, layers.Dequantize)
+_CHEAP_UNARY = ("clamp", "leaky_relu", "hard_sigmoid", "hard_swish", "abs", "neg", "square")
+
+
+def followers(lowering: Lowering, head: Layer, accepts: Callable[[Layer], bool]) -> list[Layer]:
+    """The most layers after `head` that need nothing which is not ready, and leave only their last result to store."""
+    shape, made = head.outputs[0].shape, [head.outputs[0]]
+    taken: list[Layer] = []
+    best = 0
+
+    def fits(layer: Layer) -> bool:
+        return (
+            isinstance(layer.descriptor, _FUSIBLE)
+            and layer not in taken
+            and layer not in lowering.claimed
+            and layer.outputs[0].shape == shape
+            and all(tensor in made or lowering.is_ready(tensor) for tensor in layer.inputs)
+            and expression.refusal(layer) is None
+            and accepts(layer)
+        )
+
+    while len(taken) < _MAX_LAYERS and made[-1] not in lowering.results:
+        candidates = [layer for tensor in made for layer in lowering.readers[tensor][:_MAX_LAYERS] if fits(layer)]
+        if not candidates:
+            break
+        taken.append(min(candidates, key=lowering.positions.__getitem__))
+        made.append(taken[-1].outputs[0])
+        if all(lowering.readers[t] and all(r in taken for r in lowering.readers[t]) for t in made[:-1]):
+            best = len(taken)
+    return taken[:best]
+
+
+def write_layers(lowering: Lowering, draft: Expression, chain: Sequence[Layer]) -> None:
+    """Add layers to an expression, with whatever they read from outside it."""
+    for layer in chain:
+        for tensor in layer.inputs:
+            if tensor in draft.terms:
+                continue
+            if tensor.value is not None and tensor.value.size == 1:
+                draft.terms[tensor] = draft.number(tensor.value.flat[0], Type.of(tensor.dtype))
+            else:
+                draft.terms[tensor] = draft.read(lowering.address(tensor), Type.of(tensor.dtype), tensor.info.sizes)
+        draft.add_layer(layer)
+
+
+def matrix_strides(shape: Sequence[int], full: Sequence[int]) -> tuple[int, int] | None:
+    """The strides by which a tensor broadcasts to `full`, seen as rows by channels; `None` if there are none."""
+    *leading, channels = (1,) * (len(full) - len(shape)) + tuple(shape)
+    if math.prod(leading) == 1:
+        return 0, int(channels > 1)
+    return (channels, int(channels > 1)) if tuple(leading) == tuple(full[:-1]) else None
+
+
+class Epilogue:
+    """What a kernel over rows by channels does with its sums: the layer's own last steps, then the layers after it.
+
+    Put the layer's result in `draft.terms`, and then call `finish`.
+    """
+
+    def __init__(self, lowering: Lowering, layer: Layer) -> None:
+        self._lowering, self._shape = lowering, layer.outputs[0].info.sizes
+        self.draft = Expression()
+        self.layers = (layer, *followers(lowering, layer, self._accepts))
+        self.result = self.layers[-1].outputs[0]
+
+    def finish(self) -> BoundFormula:
+        lowering = self._lowering
+        write_layers(lowering, self.draft, self.layers[1:])
+        strides = [matrix_strides(source.shape, self._shape) or (0, 0) for source in self.draft.sources]
+        address, pitch = lowering.address(self.result), self._shape[-1]
+        if (join := self._channel_concat()) is not None:
+            before = join.inputs[: join.inputs.index(self.result)]
+            address = lowering.address(join.outputs[0]) + sum(t.info.sizes[-1] * t.dtype.itemsize for t in before)
+            pitch = join.outputs[0].info.sizes[-1]
+            lowering.delivered.add(self.result)
+        return self.draft.bind(self.result, address, (pitch, 1), strides)
+
+    def _channel_concat(self) -> Layer | None:
+        reader = self._lowering.sole_reader(self.result)
+        if reader is None or not isinstance(reader.descriptor, layers.Concat) or math.prod(self._shape[:-1]) == 1:
+            return None
+        return reader if reader.descriptor.axis in (-1, len(self._shape) - 1) else None
+
+    def _accepts(self, layer: Layer) -> bool:
+        # A long function would be copied for each vector of a tile, and crowd its registers.
+        if isinstance(layer.descriptor, layers.Unary) and layer.descriptor.op not in _CHEAP_UNARY:
+            return False
+        return all(self._is_addressable(tensor) for tensor in layer.inputs)
+
+    def _is_addressable(self, tensor: Tensor) -> bool:
+        return matrix_strides(tensor.info.sizes, self._shape) is not None

@@ -1,0 +1,52 @@
+"""Describing operations on pictures by their rows, so that neighbours can run together in bands."""
+
+from __future__ import annotations
+
+from armlite import Tensor
+from armlite.layers import Window
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.program import Address, Emit, Rows
+
+
+def window_rows(
+    lowering: Lowering,
+    source: Tensor,
+    result: Tensor,
+    output: Address,
+    window: Window,
+    emit: Emit,
+    weight_bytes: int = 0,
+) -> Rows | None:
+    """For an operation whose `emit` counts in output rows, over the whole batch."""
+    if len(window.input) != 2:
+        return None
+    (height, _), (rows, _), batch = window.input, window.output, source.info.sizes[0]
+    stride, reach, (above, _) = window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1, window.pads[0]
+
+    def source_row(row: int, within: int) -> int:
+        return row // rows * height + min(max(row % rows * stride - above + within, 0), height)
+
+    def needs(start: int, stop: int) -> tuple[int, int]:
+        return source_row(start, 0), source_row(stop - 1, reach)
+
+    private = lowering.sole_reader(source) is not None
+    row_bytes = result.info.nbytes // (batch * rows)
+    return Rows(
+        lowering.address(source), output, batch * rows, row_bytes, needs, batch * height, emit, weight_bytes, private
+    )
+
+
+def pixelwise_rows(
+    lowering: Lowering, source: Tensor, result: Tensor, output: Address, count: int, emit: Emit, weight_bytes: int = 0
+) -> Rows | None:
+    """For an operation whose `count` items lie in the order of the pixels, each reading only its own."""
+    if result.info.rank != 4 or source.shape[:3] != result.shape[:3]:
+        return None
+    batch, *picture, _ = result.info.sizes
+    each, rest = divmod(count, batch * picture[0])
+    if rest:
+        return None
+    window = Window(tuple(picture), tuple(picture), (1, 1), (1, 1), (1, 1), ((0, 0), (0, 0)))
+    return window_rows(
+        lowering, source, result, output, window, lambda c, a, b: emit(c, a * each, b * each), weight_bytes
+    )

@@ -1,0 +1,89 @@
+"""Calling the matrix product kernel on stretches of rows, in blocks that suit the cache."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from armlite_cpu.ir.types import Type
+from armlite_cpu.kernels.base import ceil_div, round_up
+from armlite_cpu.kernels.gemm import Gemm
+from armlite_cpu.lowering.expression import BoundFormula
+from armlite_cpu.lowering.packing import Packed, choose_rows, tile_cycles
+from armlite_cpu.program import Address, Chunk, constant
+from armlite_cpu.targets.base import Target
+
+_FIRST_LEVEL_BYTES = 16 << 10
+
+
+@dataclass(eq=False)
+class Product:
+    """`formula(rows @ weights)`, for `count` rows in all."""
+
+    target: Target
+    packed: Packed
+    source: Type
+    source_stride: int
+    bound: BoundFormula
+    count: int
+
+    def __post_init__(self) -> None:
+        panels = self.packed.panels
+        self.weights = constant(self.packed.data, copy=False)
+        self.rows = choose_rows(panels, self.count)
+        self.is_heavy = panels.nbytes > self.target.cache_bytes // 4
+        """Whether the weights come from further away than the core's own cache."""
+        row_bytes = panels.depth * panels.dot.source.itemsize
+        if self.is_heavy or panels.panel_bytes > _FIRST_LEVEL_BYTES:
+            room = self.target.cache_bytes // 2
+        else:
+            room, row_bytes = _FIRST_LEVEL_BYTES, row_bytes + panels.columns * self.bound.formula.output.type.itemsize
+        self.block = max(room // (row_bytes * self.rows), 8 if self.is_heavy else 2) * self.rows
+        self.kernel = functools.cache(
+            functools.partial(_kernel, self.packed, self.source, self.source_stride, self.bound, self.is_heavy)
+        )
+
+    @property
+    def name(self) -> str:
+        panels = self.packed.panels
+        return f"gemm {self.rows}x{panels.width} {panels.dot.name}"
+
+    @property
+    def cycles(self) -> float:
+        panels = self.packed.panels
+        step = tile_cycles(panels.dot, self.rows, panels.vectors, panels.columns)
+        return ceil_div(self.count, self.rows) * step * (panels.steps + 6) * len(self.packed.data)
+
+    def even_block(self, count: int, gathered: bool = False) -> int:
+        """A block size that cuts `count` rows into blocks of about one size. Rows that are `gathered` by a call of
+        their own come in larger blocks, to keep the calls few."""
+        row_bytes = self.packed.panels.depth * self.source.itemsize
+        block = max(self.block, self.target.cache_bytes // 8 // row_bytes) if gathered else self.block
+        return round_up(ceil_div(count, ceil_div(count, block)), self.rows)
+
+    def staging_bytes(self) -> int:
+        return self.kernel(self.rows).staging_bytes(self.block)
+
+    def call(
+        self,
+        chunk: Chunk,
+        source: Address,
+        staging: Address,
+        first: int,
+        count: int,
+        panels: range | None = None,
+        group: int = 0,
+    ) -> None:
+        """Compute the `count` output rows from `first` on, whose inputs start at `source`."""
+        layout = self.packed.panels
+        panels = panels or range(layout.count)
+        chunk.call(
+            self.kernel(min(self.rows, count)),
+            *(count, self.even_block(count), panels.start, panels.stop),
+            *(source, self.weights + group * layout.nbytes, staging, self.packed.zero_point),
+            *self.bound.arguments(first, group * layout.columns),
+        )
+
+
+def _kernel(packed: Packed, source: Type, stride: int, bound: BoundFormula, heavy: bool, rows: int) -> Gemm:
+    return Gemm(packed.panels, rows, source, stride, bound.formula, packed.zero_point != 0, heavy and rows > 1)

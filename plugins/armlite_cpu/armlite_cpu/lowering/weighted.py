@@ -1,0 +1,139 @@
+"""What layers with weights share: their number formats, and the steps from a sum to a result."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from armlite import TensorInfo
+from armlite.backends import Array, Layer
+from armlite.layers import numerics
+from armlite.layers.weighted import Weighted, is_dynamic_range
+from armlite_cpu.ir.types import F32, I16, I32, U8, Type
+from armlite_cpu.kernels.dynamic import QuantizeRanges
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.expression import Expression
+from armlite_cpu.program import Address, Chunk, Operation
+
+WEIGHTED_TYPES = ("float32", "int8", "uint8", "int16", "int32")
+
+
+def check_weighted(layer: Layer) -> str | None:
+    x, weights, *_ = layer.inputs
+    output = layer.outputs[0].info
+    if any(tensor.value is None for tensor in layer.inputs[1:]):
+        return "its weights or bias are not constant"
+    if not weights.info.size or not x.info.size:
+        return "it has nothing to sum"
+    if x.dtype.kind != "f" and weights.dtype.itemsize != 1:
+        return f"no kernel for weights of {weights.dtype}"
+    if x.dtype == np.int16 and (x.info.zero_point or not output.quantization):
+        return "16-bit activations must be symmetric and requantised"
+    if output.quantization and output.dtype.itemsize > 2:
+        return f"no kernel for a quantised {output.dtype} output"
+    return None
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What a layer's kernel multiplies: its input, or that input quantised a moment before."""
+
+    address: Address
+    type: Type
+    zero_point: int
+    """The stored value that means 0, if it is known before the run."""
+    ranges: tuple[Address, Address] | None = None
+    """The float32 scale and the int32 zero point of a dynamic range, for each output row or for them all."""
+    shared_range: bool = False
+
+    @property
+    def magnitude(self) -> int:
+        """A bound on a value less its zero point."""
+        return 32768 if self.type == I16 and not self.ranges else 255
+
+
+def activations(lowering: Lowering, layer: Layer, as_bytes: bool = False) -> Activations:
+    """A dynamic range gives uint8 with a zero point if `as_bytes`, and otherwise int16 with none."""
+    descriptor, x = layer.descriptor, layer.inputs[0]
+    assert isinstance(descriptor, Weighted)
+    if not is_dynamic_range(layer.input_infos):
+        return Activations(lowering.address(x), Type.of(x.dtype), x.info.zero_point)
+    axes = range(x.info.rank) if descriptor.dynamic == "tensor" else descriptor.range_axes(x.info.rank)
+    length, type = math.prod(x.info.sizes[axis] for axis in axes), U8 if as_bytes else I16
+    count, rows = x.info.size // length, math.prod(layer.outputs[0].info.sizes[:-1])
+    repeats = 1 if count == 1 else rows // count
+    kernel = QuantizeRanges(
+        descriptor.dynamic == "symmetric", type, min(4 * lowering.target.lanes, _floor_power(length))
+    )
+    if (x, kernel, length, repeats) not in lowering.shared:  # query, key and value all quantise the same tensor
+        quantised, scales, zeros = map(lowering.temporary, (x.info.size * type.itemsize, *[4 * count * repeats] * 2))
+        source = lowering.address(x)
+
+        def emit(chunk: Chunk, start: int, stop: int) -> None:
+            chunk.call(kernel, start, stop, length, source, quantised, repeats, scales, zeros)
+
+        lowering.operations.append(Operation((layer,), "dynamic range", count, x.info.size, emit))
+        lowering.shared[x, kernel, length, repeats] = Activations(quantised, type, 0, (scales, zeros), count == 1)
+    shared: Activations = lowering.shared[x, kernel, length, repeats]
+    return shared
+
+
+def _floor_power(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
+
+
+def centred_weights(layer: Layer) -> Array:
+    """Integer weights less their zero points, as int16; float weights as they are."""
+    weights = layer.inputs[1]
+    if weights.dtype.kind == "f":
+        return weights.contents
+    return np.asarray(
+        np.subtract(weights.contents, numerics.parameters(weights.info)[1].astype(np.int16), dtype=np.int16)
+    )
+
+
+def initial_sums(layer: Layer) -> Array:
+    """The bias, where it is added to the sums themselves; zeros otherwise."""
+    floats = layer.inputs[1].dtype.kind == "f"
+    if len(layer.inputs) == 2 or is_dynamic_range(layer.input_infos):
+        return np.zeros(layer.outputs[0].info.sizes[-1], np.float32 if floats else np.int64)
+    return layer.inputs[2].contents.astype(np.float32 if floats else np.int64)
+
+
+def finish_sums(
+    draft: Expression, layer: Layer, x: Activations, sums: int, largest: float, totals: Array | None = None
+) -> None:
+    """Record the layer's result, from a node with its sums, which are at most `largest` if they are integers.
+
+    `totals` is each channel's sum of weights, which is needed when the input's zero point is found at run time.
+    """
+    descriptor, output = layer.descriptor, layer.outputs[0].info
+    assert isinstance(descriptor, Weighted)
+    if x.ranges:
+        sums = _scale_dynamically(draft, layer, x, sums, totals, output)
+    elif output.quantization:
+        factors = descriptor.multipliers(layer.input_infos, output)
+        sums, largest = (
+            draft.apply("mul", draft.convert(sums, F32), draft.table(factors)),
+            largest * float(factors.max()),
+        )
+    else:
+        sums = draft.convert(sums, Type.of(output.dtype))
+    draft.terms[layer.outputs[0]] = draft.result(sums, output, descriptor.clamp, largest)
+
+
+def _scale_dynamically(
+    draft: Expression, layer: Layer, x: Activations, sums: int, totals: Array | None, output: TensorInfo
+) -> int:
+    assert x.ranges
+    shape = (1,) if x.shared_range else (*output.sizes[:-1], 1)
+    if x.type == U8:
+        assert totals is not None
+        zero_point = draft.read(x.ranges[1], I32, shape)
+        sums = draft.apply("sub", sums, draft.apply("mul", zero_point, draft.table(totals.astype(np.int32))))
+    weight_scales = draft.table(numerics.parameters(layer.inputs[1].info)[0].ravel())
+    scales = draft.apply("mul", draft.read(x.ranges[0], F32, shape), weight_scales)
+    values = draft.apply("mul", draft.convert(sums, F32), scales)
+    return draft.apply("add", values, draft.table(layer.inputs[2].contents)) if len(layer.inputs) == 3 else values

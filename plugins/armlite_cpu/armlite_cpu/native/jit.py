@@ -1,0 +1,133 @@
+"""Compiling kernels, through a cache in memory and another on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from armlite import ArmliteError
+from armlite.backends import DiskCache
+from armlite_cpu.ir.builder import Builder
+from armlite_cpu.kernels.base import Kernel
+from armlite_cpu.targets.base import Target
+
+
+class Function:
+    """Machine code, which stays mapped for as long as this object lives."""
+
+    def __init__(self, engine: Any, symbol: str) -> None:
+        self._engine = engine
+        self.address: int = engine.get_function_address(symbol)
+
+
+_loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's work
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@functools.cache
+def llvm() -> Any:
+    import llvmlite.binding as binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def host_features() -> frozenset[str]:
+    try:
+        return frozenset(name for name, present in llvm().get_host_cpu_features().items() if present)
+    except RuntimeError:
+        return frozenset()
+
+
+def load(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Function]:
+    with _lock:
+        prefix = _fingerprint(type(target)) + target.name
+        symbols = {kernel: _symbol(kernel, prefix) for kernel in kernels}
+        functions = {symbol: function for symbol in symbols.values() if (function := _loaded.get(symbol))}
+        if missing := {symbol: kernel for kernel, symbol in symbols.items() if symbol not in functions}:
+            engine = _link(missing, target)
+            for symbol in missing:
+                functions[symbol] = _loaded[symbol] = Function(engine, symbol)
+        return {kernel: functions[symbol] for kernel, symbol in symbols.items()}
+
+
+def assembly(kernel: Kernel, target: Target) -> str:
+    """The kernel's code as text. The target need not be the machine's own."""
+    with _lock:
+        llvm().initialize_all_targets()
+        llvm().initialize_all_asmprinters()
+        machine = _machine(target)
+        return str(machine.emit_assembly(_module(kernel, "kernel", target, machine)))
+
+
+def _link(kernels: dict[str, Kernel], target: Target) -> Any:
+    binding, cache, machine = llvm(), _disk_cache(os.environ.get("ARMLITE_CACHE_DIR")), _machine(target)
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        raise ArmliteError("this system forbids executable memory; allow it, or use backends=['ref']") from None
+    # llvmlite's own memory manager keeps code and constants close enough for short addresses.
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
+    for symbol, kernel in kernels.items():
+        code = cache.get(symbol)
+        if code is None:
+            code = machine.emit_object(_module(kernel, symbol, target, machine))
+            cache.put(symbol, code)
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _module(kernel: Kernel, symbol: str, target: Target, machine: Any) -> Any:
+    binding, builder = llvm(), Builder()
+    kernel.emit(builder, target)
+    # A context of its own lets LLVM free the module's constants with it.
+    module = binding.parse_assembly(builder.module(symbol), binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels are vectorised and unrolled as they are written, so variables into registers is all that is left.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=0)))
+    return module
+
+
+def _machine(target: Target) -> Any:
+    triple = target.triple or llvm().get_process_triple()
+    cpu = "x86-64" if target.cpu == "generic" and triple.startswith("x86_64") else target.cpu
+    settings = {"cpu": cpu, "features": target.features, "opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
+    return llvm().Target.from_triple(triple).create_target_machine(**settings)
+
+
+def _symbol(kernel: Kernel, prefix: str) -> str:
+    return f"{type(kernel).__name__}_{hashlib.sha256(f'{prefix}{kernel!r}'.encode()).hexdigest()[:40]}"
+
+
+@functools.lru_cache(maxsize=1)
+def _disk_cache(folder: str | None) -> DiskCache:
+    return DiskCache("cpu")
+
+
+@functools.cache
+def _fingerprint(kind: type[Target]) -> str:
+    """A digest of all but the kernel that the code depends on: LLVM, the target and the generators' source."""
+    import llvmlite
+
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm().get_process_triple()} {kind}".encode())
+    for package in sorted({base.__module__.partition(".")[0] for base in kind.__mro__[:-1]}):
+        origin = Path(getattr(sys.modules.get(package), "__file__", None) or __file__)
+        for path in sorted(origin.parent.rglob("*.py")) if origin.name == "__init__.py" else [origin]:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,98 @@
+"""Laying a program out as the table of words that the native entry walks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from armlite.backends import HOST, Array, Block, plan_arena
+from armlite_cpu.kernels.base import Kernel, round_up
+from armlite_cpu.native.jit import Function
+from armlite_cpu.native.runner import Header, StepField
+from armlite_cpu.program import LOCAL, Address, Buffer, Chunk, Step
+
+_ABSOLUTE, _TABLE, _ARENA, _FIRST_PORT = range(4)
+
+
+class Table:
+    """Each word is a number plus one of a few bases, which are known only when buffers are bound."""
+
+    def __init__(self, steps: Sequence[Step], functions: Mapping[Kernel, Function], threads: int) -> None:
+        self._functions = functions
+        self._constants: dict[Buffer, int] = {}
+        self._offsets, arena_bytes = plan_arena(_lifetimes(steps))
+        local_bytes = round_up(max((c.local_bytes for step in steps for c in step.chunks), default=0) + HOST.slack, 128)
+        self.scratch_bytes = arena_bytes + threads * local_bytes
+
+        self._words = [0] * (Header.SIZE + len(steps) * StepField.SIZE)
+        self._relative = {Header.LOCAL.value: _ARENA}
+        self._words[Header.STEPS], self._words[Header.THREADS] = len(steps), threads
+        self._words[Header.LOCAL], self._words[Header.LOCAL_STRIDE] = arena_bytes, local_bytes
+        positions = {step.operation: index for index, step in enumerate(steps)}
+        for index, step in enumerate(steps):
+            starts, at, jump = (
+                list(map(self._add_chunk, step.chunks)),
+                Header.SIZE + index * StepField.SIZE,
+                step.operation.jump,
+            )
+            cycles = min(int(step.operation.cycles), 1 << 40) + 20
+            self._words[at : at + StepField.SIZE] = (
+                8 * len(self._words),
+                len(starts),
+                cycles,
+                positions[jump] if jump else -1,
+            )
+            self._relative.update(dict.fromkeys([at, *range(len(self._words), len(self._words) + len(starts))], _TABLE))
+            self._words += starts
+        self._numbers, self._bases = np.array(self._words, np.int64), np.full(len(self._words), _ABSOLUTE, np.int32)
+        self._bases[list(self._relative)] = list(self._relative.values())
+        del self._words, self._relative
+
+    def bind(self, ports: Sequence[Array], scratch: Array) -> Array:
+        words = np.empty_like(self._numbers)
+        bases = np.array([0, *(array.ctypes.data for array in (words, scratch, *ports))], np.uint64).view(np.int64)
+        return np.add(self._numbers, bases[self._bases], out=words)
+
+    def _add_chunk(self, chunk: Chunk) -> int:
+        words, start = self._words, len(self._words)
+        for kernel, arguments in chunk.calls:
+            mask_at = len(words) + 2
+            words += self._functions[kernel].address, len(arguments) + 3, 0
+            for position, argument in enumerate(arguments):
+                if not isinstance(argument, Address):
+                    words.append(argument)
+                    continue
+                buffer, offset = argument.resolved()
+                if buffer is LOCAL:
+                    words[mask_at] |= 1 << position
+                elif buffer.constant is not None:
+                    if buffer not in self._constants:  # this also keeps it alive
+                        self._constants[buffer] = buffer.constant.ctypes.data
+                    offset += self._constants[buffer]
+                elif buffer.port is not None:
+                    self._relative[len(words)] = _FIRST_PORT + buffer.port
+                else:
+                    self._relative[len(words)] = _ARENA
+                    offset += self._offsets[buffer]
+                words.append(offset)
+        words.append(0)
+        return 8 * start
+
+
+def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Block]:
+    """A buffer lives from the first step that names it to the last, and all through a loop that it enters."""
+    blocks: dict[Buffer, Block] = {}
+    positions = {}
+    for time, step in enumerate(steps):
+        positions[step.operation] = time
+        named = {a.buffer for c in step.chunks for _, arguments in c.calls for a in arguments if isinstance(a, Address)}
+        for buffer in sorted({Address(buffer).resolved().buffer for buffer in named}, key=lambda buffer: buffer.size):
+            if buffer.is_free:
+                blocks[buffer] = Block(buffer.size, blocks[buffer].first if buffer in blocks else time, time)
+        if step.operation.jump in positions:
+            start = positions[step.operation.jump]
+            blocks |= {
+                key: block._replace(last=time) for key, block in blocks.items() if block.first < start <= block.last
+            }
+    return blocks

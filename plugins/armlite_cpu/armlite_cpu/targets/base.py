@@ -1,0 +1,99 @@
+"""The portable target, in plain LLVM IR, from which the others derive."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from armlite_cpu.ir.builder import Builder
+from armlite_cpu.ir.functions import round_small
+from armlite_cpu.ir.types import I32, U8, Type
+from armlite_cpu.ir.values import Pointer, Value, join, vector
+from armlite_cpu.targets.dots import Dot, WideDot
+from armlite_cpu.targets.taps import IntegerTaps, Taps, maximum, minimum
+
+
+class Target:
+    """Kernels ask a target for whatever a CPU has a better way to do. Its class and `name` must settle the code."""
+
+    name = "portable"
+    triple: str | None = None
+    """LLVM's name for the architecture, if it is not the running process's."""
+    cpu = "generic"
+    features = ""
+    needs: tuple[str, ...] = ()
+    """The features, by LLVM's names, that the host must have."""
+    lanes = 4
+    """Of float32 or int32, in one vector."""
+    registers = 16
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of one core's second-level cache."""
+        return _second_level_cache()
+
+    def float_dot(self) -> Dot:
+        return Dot(self.lanes, self.registers)
+
+    def wide_dot(self) -> Dot:
+        """For 16-bit inputs and weights: the way that suits every integer layer."""
+        return WideDot(self.lanes, self.registers)
+
+    def byte_dot(self, rows: int, symmetric: bool) -> Dot:
+        """For 8-bit inputs and weights. Unless `symmetric`, weights less their zero point may not fit a byte."""
+        return self.wide_dot()
+
+    def float_taps(self) -> Taps:
+        return Taps(self.lanes)
+
+    def byte_taps(self, source: Type, weights: np.ndarray, unrolled: bool, largest_sum: int) -> Taps:
+        """For a depthwise convolution of 8-bit inputs, whose weights are given less their zero point."""
+        return Taps(self.lanes) if largest_sum < 1 << 24 else IntegerTaps(self.lanes)
+
+    def narrow(self, steps: Sequence[Value], zero_point: Pointer, output: Type) -> Value:
+        """`saturate(round_half_even(steps) + zero_point)` for one to four vectors, as bytes, end to end.
+
+        The steps lie within int32's range. `zero_point` points at an int16, repeated to fill eight bytes.
+        """
+        bounds, zero = np.iinfo(output.dtype), zero_point.load().to(I32)
+        rounded = [round_small(part.max(-512.0).min(512.0)).to(I32) + zero for part in steps]
+        return join([part.max(bounds.min).min(bounds.max) for part in rounded]).to(output)
+
+    lookup_lanes = 8
+
+    def lookup(self, indices: Value, table: Pointer) -> Value:
+        """`table[indices]` for `lookup_lanes` bytes and a table of 256."""
+        return vector([(table + indices.to(U8).lane(lane)).load() for lane in range(indices.type.lanes)])
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """The greater, or NaN if either is; `minimum` likewise."""
+        return maximum(a, b)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return minimum(a, b)
+
+    def clamp_below(self, x: Value, bound: Value) -> Value:
+        """As `maximum`, for a bound that is not NaN; `clamp_above` likewise."""
+        return x.max(bound)
+
+    def clamp_above(self, x: Value, bound: Value) -> Value:
+        return x.min(bound)
+
+    def pause(self, b: Builder) -> None:
+        """Tell the core that it is in a spin loop."""
+
+
+@functools.cache
+def _second_level_cache() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(max(int(size.strip().removesuffix("K")) << 10, 128 << 10), 2 << 20)
+    return 512 << 10
