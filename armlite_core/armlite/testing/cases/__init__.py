@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from armlite.errors import ArmliteError, did_you_mean
 from armlite.network import Network
 from armlite.tensor import Array
-from armlite.testing.cases import arithmetic, control, movement, networks, weighted  # noqa: F401
+from armlite.testing.cases import arithmetic, control, indexing, movement, networks, sequences, weighted  # noqa: F401
 from armlite.testing.cases.catalogue import GENERATORS, Generator
 from armlite.testing.draw import Draw
 
