@@ -1,0 +1,5 @@
+"""LiteRT's `Interpreter`, so that a script for LiteRT or tflite_runtime runs with only its import changed."""
+
+from armlite.litert.interpreter import Interpreter, OpResolverType, SignatureRunner, load_delegate
+
+__all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]

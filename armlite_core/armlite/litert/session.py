@@ -1,0 +1,158 @@
+"""One subgraph of a file as LiteRT presents it: tensors by index, which are resized, allocated, set and read."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from armlite.errors import ArmliteError
+from armlite.graph import Graph
+from armlite.importers.tflite import import_tflite
+from armlite.importers.tflite.file import ModelFile
+from armlite.importers.tflite.tensors import StoredTensor
+from armlite.litert.details import tensor_details
+from armlite.litert.errors import BadValue, CannotRun, reported_as
+from armlite.runtime.model import Model
+from armlite.runtime.plan import check_sizes
+from armlite.tensor import Array, Tensor
+
+Sizes = tuple[int, ...]
+
+
+class Session:
+    def __init__(self, file: ModelFile, index: int, optimize: Callable[[Graph], Model], keep_all: bool) -> None:
+        self.subgraph, self._optimize, self._keep_all = file.subgraph(index), optimize, keep_all
+        self._signature = next((key for key, one in file.signatures.items() if one.subgraph == index), None)
+        self._requested: dict[int, Sizes] = {}
+        """The inputs that were resized."""
+        self._allocated: dict[int, Sizes] = {}
+        self._values: dict[int, Array] = {}
+        self._inputs: list[Array] = []
+        self._outputs: list[int] = []
+        self._ready = False
+        self._built: tuple[dict[str, Sizes], Graph, Model] | None = None
+
+    def details(self, index: Any) -> dict[str, Any]:
+        stored = self._stored(index)
+        with reported_as(BadValue):
+            return tensor_details(stored, self._shape(stored.index))
+
+    def resize(self, index: Any, shape: Any, strict: bool = False) -> None:
+        stored, sizes = self._stored(index), tuple(int(size) for size in np.ravel(shape))
+        if stored.index not in self.subgraph.inputs:
+            raise BadValue(f"tensor {stored.index} is not an input; only inputs can be resized")
+        if min(sizes, default=0) < 0:
+            raise CannotRun(f"the shape {sizes} for input {stored.name!r} has a negative size")
+        if strict and not stored.info.admits(sizes):
+            raise CannotRun(f"input {stored.name!r} is {stored.info}, so strict=True does not allow the shape {sizes}")
+        if sizes != self._shape(stored.index):
+            self._requested[stored.index], self._ready = sizes, False
+
+    def allocate(self) -> None:
+        if self._ready:
+            return
+        with reported_as(CannotRun):
+            shapes = {name: self._shape(index) for name, index in zip(self._as_saved.inputs, self.subgraph.inputs)}
+            network = self._build(shapes)
+            sized = network.specialise({name: t.info.with_shape(shapes[name]) for name, t in network.inputs.items()})
+            check_sizes(sized)
+        self._allocated = {t.index: t.info.sizes for t in _made(sized) if t.index is not None and t.info.is_static}
+        outputs = dict(zip(self._outputs, sized.outputs.values()))
+        self._values = {i: _zeros(tensor) for i, tensor in outputs.items() if i in self.subgraph.outputs}
+        self._inputs = [_zeros(tensor) for tensor in sized.inputs.values()]
+        self._values.update(zip(self.subgraph.inputs, self._inputs))
+        self._ready = True
+
+    def set(self, index: Any, value: Any) -> None:
+        buffer, array = self.buffer(index), np.asarray(value)
+        if array.dtype != buffer.dtype or array.shape != buffer.shape or index not in self.subgraph.inputs:
+            stored = self._stored(index)
+            if stored.index not in self.subgraph.inputs:
+                raise BadValue(f"Cannot set tensor {stored.index}, {stored.name!r}: only inputs can be set")
+            remedy = "convert it" if array.dtype != buffer.dtype else "reshape it, or call resize_tensor_input"
+            wanted = stored.info.with_shape(buffer.shape)
+            raise BadValue(
+                f"Cannot set tensor: input {stored.index}, {stored.name!r}, wants {wanted}, "
+                f"but got {array.dtype}{list(array.shape)}; {remedy}"
+            )
+        buffer[...] = array
+
+    def buffer(self, index: Any) -> Array:
+        if self._ready and (known := self._values.get(_whole(index))) is not None:
+            return known
+        stored = self._stored(index)
+        with reported_as(BadValue):
+            if stored.index not in self.subgraph.inputs and stored.contents is not None:
+                return stored.contents
+        if not self._ready:
+            raise BadValue(f"tensor {stored.name!r} has no memory yet; call allocate_tensors() first")
+        remedy = "pass experimental_preserve_all_tensors=True"
+        if self._keep_all:
+            remedy = "call invoke() first" if stored.index in self._outputs else "the importer has merged it away"
+        raise BadValue(f"tensor {stored.name!r} is inside the network, and its value is not kept; {remedy}")
+
+    def invoke(self) -> None:
+        if not self._ready or not self._built:
+            raise CannotRun("the model is not ready; call allocate_tensors() before invoke(), and after any resize")
+        try:
+            results = self._built[2].run(*self._inputs)
+        except ArmliteError as error:
+            raise CannotRun(str(error)) from None
+        self._values.update(zip(self._outputs, results.values()))
+        self._values.update(zip(self.subgraph.inputs, self._inputs))  # an input can be an output too
+
+    def reset(self) -> None:
+        if self._built:
+            self._built[2].reset_state()
+
+    @cached_property
+    def _as_saved(self) -> Graph:
+        return self._import({})
+
+    def _import(self, shapes: dict[str, Sizes]) -> Graph:
+        return import_tflite(self.subgraph.file.data, shapes, self._signature if self.subgraph.index else None)
+
+    def _build(self, shapes: dict[str, Sizes]) -> Graph:
+        """One model serves every shape that the file allows. Any other needs the file imported afresh."""
+        saved = self._as_saved
+        forced = {name: shape for name, shape in shapes.items() if not saved.inputs[name].info.admits(shape)}
+        if not self._built or self._built[0] != forced:
+            network = self._import(forced) if forced else saved.with_layers(saved.layers)
+            outputs = dict(zip(self.subgraph.outputs, network.outputs.values()))
+            if self._keep_all:
+                outputs |= {tensor.index: tensor for tensor in _made(network) if tensor.index is not None}
+            network.outputs = {str(index): tensor for index, tensor in outputs.items()}
+            self._built, self._outputs = (forced, network, self._optimize(network)), list(outputs)
+        return self._built[1]
+
+    def _shape(self, index: int) -> Sizes:
+        if index in self._requested:
+            return self._requested[index]
+        if index in self._values:
+            return tuple(self._values[index].shape)
+        return self._allocated.get(index, tuple(1 if size < 0 else size for size in self.subgraph.tensor(index).shape))
+
+    def _stored(self, index: Any) -> StoredTensor:
+        if not 0 <= (number := _whole(index)) < self.subgraph.tensor_count:
+            raise BadValue(f"there is no tensor {number}; the model has {self.subgraph.tensor_count}")
+        with reported_as(BadValue):
+            return self.subgraph.tensor(number)
+
+
+def _whole(index: Any) -> int:
+    try:
+        return operator.index(index)
+    except TypeError:
+        raise BadValue(f"a tensor is named by the 'index' in its details, not by {index!r:.60}") from None
+
+
+def _made(graph: Graph) -> Sequence[Tensor]:
+    return [tensor for layer in graph.layers for tensor in layer.outputs]
+
+
+def _zeros(tensor: Tensor) -> Array:
+    return np.zeros([size or 0 for size in tensor.shape], tensor.dtype)
