@@ -41,7 +41,8 @@ class Formula:
     """For an 8-bit quantised output: the number that holds its zero point. The last node is then in steps."""
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """One vector's worth of output: how far it is from a site's origin, and how many of its lanes exist."""
 
     offset: tuple[int, ...]

@@ -92,7 +92,7 @@ def _pack(lowering: Lowering, layer: Layer, x: Activations, groups: int, count: 
             return pack_floats(target, matrix, initial, groups, rows == 1)
         return pack_integers(target, matrix, initial, groups, x.type, x.zero_point, x.magnitude, rows)
 
-    recipe = ("gemm", type(target), weights.info, groups, x.type, x.zero_point, x.magnitude, rows)
+    recipe = ("gemm", target.name, weights.info, groups, x.type, x.zero_point, x.magnitude, rows)
     packed = derive(recipe, [tensor.contents for tensor in layer.inputs[1:]], make)
     lowering.kept.append(packed)
     return packed

@@ -53,7 +53,7 @@ def lower_depthwise(lowering: Lowering, layer: Layer) -> None:
         _lower_with_multiplier(lowering, layer)
         return
     window, x, epilogue = descriptor.window(layer.input_infos), activations(lowering, layer), Epilogue(lowering, layer)
-    recipe = ("stencil", type(lowering.target), layer.inputs[1].info, x.type, x.zero_point, x.magnitude)
+    recipe = ("stencil", lowering.target.name, layer.inputs[1].info, x.type, x.zero_point, x.magnitude)
     filters = derive(recipe, [tensor.contents for tensor in layer.inputs[1:]], lambda: _pack(lowering, layer, x))
     lowering.kept.append(filters)
     finish_sums(epilogue.draft, layer, x, epilogue.draft.seed(filters.taps.sums), filters.largest_sum)

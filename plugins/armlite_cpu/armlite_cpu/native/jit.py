@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import os
 import sys
 import threading
@@ -22,13 +23,14 @@ from armlite_cpu.targets.base import Target
 class Function:
     """Machine code, which stays mapped for as long as this object lives."""
 
-    def __init__(self, engine: Any, symbol: str) -> None:
-        self._engine = engine
-        self.address: int = engine.get_function_address(symbol)
+    def __init__(self, library: Any, symbol: str) -> None:
+        self._library = library
+        self.address: int = library[symbol]
 
 
 _loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
+_libraries = itertools.count()
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's work
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -53,13 +55,13 @@ def host_features() -> frozenset[str]:
 
 def load(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Function]:
     with _lock:
-        prefix = _fingerprint(type(target)) + target.name
+        prefix = _fingerprint(type(target).__mro__) + target.name
         symbols = {kernel: _symbol(kernel, prefix) for kernel in kernels}
         functions = {symbol: function for symbol in symbols.values() if (function := _loaded.get(symbol))}
         if missing := {symbol: kernel for kernel, symbol in symbols.items() if symbol not in functions}:
-            engine = _link(missing, target)
+            library = _link(missing, target)
             for symbol in missing:
-                functions[symbol] = _loaded[symbol] = Function(engine, symbol)
+                functions[symbol] = _loaded[symbol] = Function(library, symbol)
         return {kernel: functions[symbol] for kernel, symbol in symbols.items()}
 
 
@@ -73,21 +75,24 @@ def assembly(kernel: Kernel, target: Target) -> str:
 
 
 def _link(kernels: dict[str, Kernel], target: Target) -> Any:
-    binding, cache, machine = llvm(), _disk_cache(os.environ.get("ARMLITE_CACHE_DIR")), _machine(target)
-    try:
-        binding.check_jit_execution()
-    except OSError:
-        raise ArmliteError("this system forbids executable memory; allow it, or use backends=['ref']") from None
-    # llvmlite's own memory manager keeps code and constants close enough for short addresses.
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
+    cache, machine = _disk_cache(os.environ.get("ARMLITE_CACHE_DIR")), _machine(target)
+    library = llvm().JITLibraryBuilder().add_current_process()  # for the few functions of libm that kernels call
     for symbol, kernel in kernels.items():
         code = cache.get(symbol)
         if code is None:
             code = machine.emit_object(_module(kernel, symbol, target, machine))
             cache.put(symbol, code)
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return engine
+        library.add_object_img(code).export_symbol(symbol)
+    try:
+        return library.link(_linker(), f"library{next(_libraries)}")
+    except RuntimeError as error:
+        raise ArmliteError(f"cannot load generated code ({error}); allow executable memory, or use ref") from None
+
+
+@functools.cache
+def _linker() -> Any:
+    # Unlike LLVM's older linker, JITLink keeps code and constants close enough for short addresses.
+    return llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
 def _module(kernel: Kernel, symbol: str, target: Target, machine: Any) -> Any:
@@ -121,12 +126,12 @@ def _disk_cache(folder: str | None) -> DiskCache:
 
 
 @functools.cache
-def _fingerprint(kind: type[Target]) -> str:
+def _fingerprint(classes: tuple[type, ...]) -> str:
     """A digest of all but the kernel that the code depends on: LLVM, the target and the generators' source."""
     import llvmlite
 
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm().get_process_triple()} {kind}".encode())
-    for package in sorted({base.__module__.partition(".")[0] for base in kind.__mro__[:-1]}):
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm().get_process_triple()} {classes}".encode())
+    for package in sorted({base.__module__.partition(".")[0] for base in classes[:-1]}):
         origin = Path(getattr(sys.modules.get(package), "__file__", None) or __file__)
         for path in sorted(origin.parent.rglob("*.py")) if origin.name == "__init__.py" else [origin]:
             digest.update(path.read_bytes())

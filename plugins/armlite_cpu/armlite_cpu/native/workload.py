@@ -45,7 +45,7 @@ class NativeWorkload(Workload):
         # With no declared argument types, ctypes has the least to do on each call.
         function = ctypes.CFUNCTYPE(ctypes.c_int)(self._functions[Entry()].address)
         function.keeps_alive = self, words, inputs, outputs, scratch  # type: ignore[attr-defined]
-        enter, header = partial(function, ctypes.byref(ctypes.c_int64.from_buffer(words))), words.data
+        enter, header = partial(function, ctypes.byref(ctypes.c_int64.from_buffer(words.data))), words.data
 
         def advance() -> int:
             if threads > 1:

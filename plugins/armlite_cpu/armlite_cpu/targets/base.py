@@ -18,7 +18,7 @@ from armlite_cpu.targets.taps import IntegerTaps, Taps, maximum, minimum
 
 
 class Target:
-    """Kernels ask a target for whatever a CPU has a better way to do. Its class and `name` must settle the code."""
+    """Kernels ask a target for whatever a CPU has a better way to do. Its `name` must settle the code."""
 
     name = "portable"
     triple: str | None = None
