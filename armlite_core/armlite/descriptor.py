@@ -52,9 +52,18 @@ class Descriptor(Frozen):
         """The multiply-accumulates in one run, for layers that are made of them."""
         return 0
 
+    def operations(self, inputs: Infos, outputs: Infos) -> int:
+        """A rough cost in multiply-accumulates, for layers whose work the sizes of their tensors do not bound."""
+        return self.macs(inputs, outputs)
+
     def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
         """While a graph is folded: the outputs, if what is known of `inputs` settles them, or a closer descriptor."""
         return self
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the same inputs always give the same outputs, so that the layer may be folded or merged."""
+        return True
 
     @property
     def label(self) -> str:

@@ -62,9 +62,7 @@ class Layer:
             if not self.is_static:
                 inputs = [info.with_shape(array.shape) for info, array in zip(inputs, arrays)]
                 outputs = _infer(self.descriptor, inputs, outputs)
-            for info in outputs:
-                if info.is_static:
-                    limits.check("tensor_bytes", info.nbytes, f"an output of {info}")
+            _check_limits(self.descriptor, inputs, outputs)
             with np.errstate(all="ignore"):
                 results = [np.asarray(result) for result in self.descriptor.evaluate(arrays, inputs, outputs)]
             for result, info in zip(results, outputs, strict=True):
@@ -72,12 +70,25 @@ class Layer:
                     raise ArmliteError(f"gave {result.dtype}{list(result.shape)} where {info} was declared")
         except ArmliteError as error:
             raise _in_layer(error, self.name, self.descriptor) from None
+        except MemoryError:
+            problem = ArmliteError("there is not enough memory to compute it; free some, or use smaller inputs")
+            raise _in_layer(problem, self.name, self.descriptor) from None
         return results
+
+    def check_limits(self) -> None:
+        """Refuse a layer that is too large, or that would take too long."""
+        try:
+            _check_limits(self.descriptor, self.input_infos, self.output_infos)
+        except ArmliteError as error:
+            raise _in_layer(error, self.name, self.descriptor) from None
 
     @property
     def is_foldable(self) -> bool:
         """Whether the inputs are constants, and the outputs are not too large to keep in their place."""
-        if any(tensor.value is None for tensor in self.inputs):
+        for tensor in self.inputs:
+            if tensor.value is None:
+                return False
+        if not self.descriptor.is_repeatable:
             return False
         size = sum(tensor.info.nbytes for tensor in self.outputs if tensor.info.is_static)
         if size <= _MODEST_BYTES or self.descriptor.gives_views:
@@ -123,6 +134,7 @@ class Graph:
         self.scope: str | None = None
         """The name for layers that are given none: an importer sets it to the operator's."""
         self._producers: dict[Tensor, Layer | None] = {}
+        self._folded_bytes = 0
 
     def input(
         self,
@@ -204,11 +216,19 @@ class Graph:
         results = tuple(Tensor(f"{name}:{index}" if index else name, info) for index, info in enumerate(infos))
         layer = Layer(name, descriptor, inputs, results)
         if self.folding == "import" and descriptor.folds_on_import and layer.is_foldable:
-            return layer.fold()
+            return self.fold(layer)
         if self.folding == "all" and all(tensor.value is not None for tensor in inputs):
-            return layer.fold()
+            return self.fold(layer)
         self.append(layer)
         return results
+
+    def fold(self, layer: Layer) -> tuple[Tensor, ...]:
+        """The outputs of a layer with constant inputs. All that one graph folds counts towards the memory limit."""
+        layer.check_limits()
+        if not layer.descriptor.gives_views:
+            self._folded_bytes += sum(tensor.info.extent for tensor in layer.outputs)
+            limits.check("memory_bytes", self._folded_bytes, "computing the model's constants")
+        return layer.fold()
 
     def append(self, layer: Layer) -> None:
         """Add a layer that is already validated."""
@@ -239,8 +259,8 @@ class Graph:
 
     def with_layers(self, layers: Iterable[Layer]) -> Self:
         """A graph with the same tensors at its edges, and these validated layers."""
-        graph = type(self)()
-        graph.folding, graph.inputs, graph.outputs = self.folding, dict(self.inputs), dict(self.outputs)
+        graph = self._blank(self.folding)
+        graph.inputs, graph.outputs = dict(self.inputs), dict(self.outputs)
         graph.states = [State(state.tensor, state.initial, state.update) for state in self.states]
         graph._producers = dict.fromkeys(self.sources)
         for layer in layers:
@@ -267,8 +287,7 @@ class Graph:
 
     def specialise(self, known: Mapping[str, TensorInfo | Tensor], folding: Folding = "import") -> Self:
         """A copy for inputs of which more is known: their `TensorInfo`, or a constant to use in their place."""
-        graph, sources = type(self)(), []
-        graph.folding = folding
+        graph, sources = self._blank(folding), []
         for name, old in self.inputs.items():
             given = known.get(name, old.info)
             new = graph.input(name, given.info if isinstance(given, Tensor) else given)
@@ -291,6 +310,12 @@ class Graph:
         for layer in self.layers:
             values.update(zip(layer.outputs, layer.evaluate(*map(value, layer.inputs))))
         return [value(tensor) for tensor in self.results]
+
+    def _blank(self, folding: Folding) -> Self:
+        """An empty graph of this class, whatever arguments a subclass is made with."""
+        graph = object.__new__(type(self))
+        Graph.__init__(graph, folding)
+        return graph
 
     def _simplify(self, descriptor: Descriptor, inputs: Sequence[Tensor], name: str) -> Sequence[Tensor] | Descriptor:
         outer, self.scope = self.scope, name
@@ -337,6 +362,14 @@ def _infer(descriptor: Descriptor, inputs: Infos, declared: Infos | None) -> lis
             inferred[index] = found.replace(dtype=stated.dtype, quantization=stated.quantization)
             descriptor.check_output(inputs, found, inferred[index])
     return inferred
+
+
+def _check_limits(descriptor: Descriptor, inputs: Infos, outputs: Infos) -> None:
+    for info in outputs:
+        if info.extent > limits.tensor_bytes:
+            limits.check("tensor_bytes", info.extent, f"an output of {info}")
+    if all(info.is_static for info in (*inputs, *outputs)):
+        limits.check("operations", descriptor.operations(inputs, outputs), "the work")
 
 
 def _declares(layer: Layer) -> bool:

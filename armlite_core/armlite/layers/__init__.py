@@ -14,8 +14,10 @@ from armlite.layers.movement import Broadcast, Concat, Pad, Reshape, ShapeOf, Sl
 from armlite.layers.normalization import LocalResponseNorm, Normalize, Softmax
 from armlite.layers.pooling import Pool2d, Pool3d
 from armlite.layers.quantization import Bitcast, Dequantize, DynamicQuantize, Quantize
+from armlite.layers.random import Random
 from armlite.layers.recurrent import Activation, Gru, Lstm, Rnn
 from armlite.layers.reduction import ArgReduce, Reduce
+from armlite.layers.regions import RoiAlign
 from armlite.layers.resize import Resize
 from armlite.layers.scatter import ScatterElements, ScatterNd
 from armlite.layers.signal import Fft
@@ -59,11 +61,13 @@ __all__ = [
     "Pool2d",
     "Pool3d",
     "Quantize",
+    "Random",
     "Range",
     "Reduce",
     "Reshape",
     "Resize",
     "Rnn",
+    "RoiAlign",
     "ScatterElements",
     "ScatterNd",
     "Select",

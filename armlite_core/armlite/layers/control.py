@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
+import numpy as np
+
 from armlite._limits import limits
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, require
 from armlite.graph import Folding, Graph
 from armlite.layers.checks import product, require_alike
-from armlite.tensor import Tensor, TensorInfo
+from armlite.tensor import Array, Size, Tensor, TensorInfo
 
 Runner = Callable[..., Arrays]
 
@@ -22,6 +24,10 @@ class ControlFlow(Descriptor):
     @property
     def bodies(self) -> tuple[Graph, ...]:
         return tuple(value for value in self.__dict__.values() if isinstance(value, Graph))
+
+    @property
+    def is_repeatable(self) -> bool:
+        return all(layer.descriptor.is_repeatable for body in self.bodies for layer in body.layers)
 
     def with_bodies(self, change: Callable[[Graph], Graph]) -> Self:
         return self.replace(**{name: change(body) for name, body in self.__dict__.items() if isinstance(body, Graph)})
@@ -76,21 +82,30 @@ class While(ControlFlow):
 
     condition: Graph
     body: Graph
+    stacked: Size = 0
+    """How many further values the body gives. Those of all turns are stacked on a new first axis, as more outputs."""
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.outputs) - self.stacked
 
     def infer(self, inputs: Infos) -> Infos:
         for body in self.bodies:
             _require_accepts(body, inputs)
         require(len(self.condition.outputs) == 1, "the condition must have one output")
         _require_flag(self.condition.results[0].info)
-        updates = [tensor.info for tensor in self.body.results]
+        require(self.carried >= 0, f"the body gives fewer than {self.stacked} values")
+        results = [tensor.info for tensor in self.body.results]
+        updates, items = results[: self.carried], results[self.carried :]
         require(len(updates) <= len(inputs), f"the body gives {len(updates)} values for {len(inputs)} inputs")
         for body in self.bodies:
             _require_accepts(body, [*updates, *inputs[len(updates) :]])
-        return [_either(start, update) for start, update in zip(inputs, updates)]
+        stacks = [item.with_shape((None, *item.shape)) if item.ranked else item for item in items]
+        return [*(_either(start, update) for start, update in zip(inputs, updates)), *stacks]
 
     def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
         self.infer([tensor.info for tensor in inputs])
-        count = len(self.body.outputs)
+        count = self.carried
         carried, declared = [tensor.info for tensor in inputs[:count]], [t.info for t in self.body.sources]
         # Assume that shapes hold from turn to turn, and give that up for each value that proves otherwise.
         while True:
@@ -107,12 +122,33 @@ class While(ControlFlow):
 
     def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
         condition, body = runners
-        values, count, turns = list(arrays), len(self.body.outputs), 0
+        values, count, turns = list(arrays), self.carried, 0
+        stacks = [_Stack(tensor.info) for tensor in self.body.results[count:]]
         while condition(*values)[0].all():
             turns += 1
             limits.check("loop_iterations", turns, "the loop")
-            values[:count] = body(*values)
-        return values[:count]
+            results = body(*values)
+            values[:count] = results[:count]
+            for stack, item in zip(stacks, results[count:]):
+                stack.push(item)
+        return [*values[:count], *(stack.whole() for stack in stacks)]
+
+
+class _Stack:
+    """What one output of a loop's body was in each turn."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        self._info = info
+        self._items: list[Array] = []
+
+    def push(self, item: Array) -> None:
+        require(not self._items or item.shape == self._items[0].shape, "a stacked value changes shape between turns")
+        limits.check("tensor_bytes", item.nbytes * (len(self._items) + 1), "a stacked output of the loop")
+        self._items.append(item.copy())
+
+    def whole(self) -> Array:
+        empty = (0, *(size or 0 for size in self._info.shape))
+        return np.stack(self._items) if self._items else np.empty(empty, self._info.dtype)
 
 
 def _fit(known: Sequence[TensorInfo | Tensor], folding: Folding, body: Graph) -> Graph:

@@ -51,8 +51,14 @@ class Softmax(Descriptor):
         real = numerics.to_real(x, source)
         shifted = (real - real.max(self.axis, keepdims=True)) * self.beta
         weights = np.exp(shifted)
+        if self.log:
+            # The greatest value's weight of 1 stays out of the sum, where it would swamp the small ones.
+            peaks = shifted == 0
+            rest = np.where(peaks, 0, weights).sum(self.axis, np.float64, keepdims=True)
+            rest += peaks.sum(self.axis, keepdims=True) - 1
+            return [numerics.from_real(shifted - np.log1p(rest).astype(weights.dtype), output)]
         total = weights.sum(self.axis, np.float64, keepdims=True).astype(weights.dtype)
-        return [numerics.from_real(shifted - np.log(total) if self.log else weights / total, output)]
+        return [numerics.from_real(weights / total, output)]
 
 
 class Normalize(Descriptor):

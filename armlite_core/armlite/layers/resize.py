@@ -15,7 +15,16 @@ from armlite.layers.checks import require_rank
 from armlite.tensor import Array, Size, TensorInfo
 
 WEIGHT_BITS = 11
-Coordinates = Literal["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"]
+Coordinates = Literal[
+    "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric", "asymmetric_centres"
+]  # fmt: skip
+Rounding = Literal["floor", "ceil", "half_up", "half_down"]
+
+
+def nearest(positions: Array, rounding: Rounding) -> Array:
+    positions = np.round(positions, 9)  # a tie must not depend on how the division rounded
+    shift = {"floor": 0, "ceil": 0, "half_up": 0.5, "half_down": -0.5}[rounding]
+    return np.asarray((np.floor if rounding in ("floor", "half_up") else np.ceil)(positions + shift))
 
 
 class Resize(Descriptor):
@@ -30,7 +39,7 @@ class Resize(Descriptor):
     scales: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)] | None, ...] = ()
     """Output size over input size for the coordinates, where that is not simply the ratio of the sizes."""
     coordinates: Coordinates = "half_pixel"
-    rounding: Literal["floor", "ceil", "half_up", "half_down"] = "floor"
+    rounding: Rounding = "floor"
     """How "nearest" picks a source."""
     cubic_a: float = -0.75
     exclude_outside: bool = False
@@ -62,7 +71,9 @@ class Resize(Descriptor):
         scale = (self.scales[axis] if self.scales else None) or (count / size if count else 1.0)
         positions = self._positions(count, size, scale)
         if self.op == "nearest":
-            return np.clip(self._nearest(positions), 0, size - 1).astype(np.int64)[:, None], np.ones((count, 1))
+            return np.clip(nearest(positions, self.rounding), 0, size - 1).astype(np.int64)[:, None], np.ones(
+                (count, 1)
+            )
         squeeze = min(scale, 1.0) if self.antialias else 1.0
         reach = int(np.ceil((1 if self.op == "linear" else 2) / squeeze))
         limits.check("tensor_bytes", count * reach * 16, "the table of resize weights")
@@ -98,17 +109,14 @@ class Resize(Descriptor):
         outputs, length = np.arange(count, dtype=np.float64), size * scale
         if self.coordinates == "asymmetric":
             return outputs / scale
+        if self.coordinates == "asymmetric_centres":
+            return (outputs + 0.5) / scale
         if self.coordinates == "align_corners":
-            return outputs * (size - 1) / (length - 1) if count > 1 and length > 1 else outputs * 0
+            return outputs * (size - 1) / max(count - 1, 1)
         if self.coordinates == "pytorch_half_pixel" and count == 1:
             return outputs
         offset = size / 2 * (1 - count / length) if self.coordinates == "half_pixel_symmetric" and count else 0
         return offset + (outputs + 0.5) / scale - 0.5
-
-    def _nearest(self, positions: Array) -> Array:
-        positions = np.round(positions, 9)  # a tie must not depend on how the division rounded
-        shift = {"floor": 0, "ceil": 0, "half_up": 0.5, "half_down": -0.5}[self.rounding]
-        return np.asarray((np.floor if self.rounding in ("floor", "half_up") else np.ceil)(positions + shift))
 
     def _filter(self, distance: Array) -> Array:
         if self.op == "linear":

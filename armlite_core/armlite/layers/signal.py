@@ -39,5 +39,5 @@ class Fft(Descriptor):
         if not x.size:
             return [np.zeros(output.sizes, output.dtype)]
         transform = getattr(np.fft, "i" * self.inverse + "r" * self.real + "fftn")
-        wide = x.astype(np.result_type(x.dtype, np.float64))
+        wide = x.astype(np.result_type(x.dtype, np.float32))
         return [transform(wide, self.lengths, range(-len(self.lengths), 0)).astype(output.dtype)]

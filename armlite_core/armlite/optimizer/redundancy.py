@@ -21,11 +21,13 @@ from armlite.layers import (
     Slice,
     Split,
     Tile,
+    Transpose,
     Unary,
 )
 from armlite.layers.checks import broadcast
 from armlite.layers.numerics import NO_CLAMP
 from armlite.optimizer.matching import clamped, either_way
+from armlite.optimizer.movement import can_be_reshaped, moves_data, wide_axes
 from armlite.optimizer.rewriter import Rewriter, StandIns, rewrite, rule
 from armlite.tensor import Tensor
 
@@ -44,12 +46,13 @@ def remove_dead_layers(graph: Graph) -> Graph:
 @rule(Descriptor)
 def fold_constants(rewriter: Rewriter, layer: Layer, op: Descriptor) -> StandIns:
     """Quantised weights stay as they are, for the passes that make integer layers."""
-    return layer.fold() if layer.is_foldable and (op.folds_on_import or isinstance(op, Quantize)) else None
+    folds = layer.is_foldable and (op.folds_on_import or isinstance(op, Quantize))
+    return rewriter.graph.fold(layer) if folds else None
 
 
 @rule(Descriptor)
 def fold_remaining_constants(rewriter: Rewriter, layer: Layer, op: Descriptor) -> StandIns:
-    return layer.fold() if layer.is_foldable else None
+    return rewriter.graph.fold(layer) if layer.is_foldable else None
 
 
 def merge_repeated_layers(graph: Graph) -> Graph:
@@ -57,6 +60,8 @@ def merge_repeated_layers(graph: Graph) -> Graph:
 
     @rule(Descriptor)
     def reuse(rewriter: Rewriter, layer: Layer, op: Descriptor) -> StandIns:
+        if not op.is_repeatable:
+            return None
         try:
             alike = seen.setdefault((op, *map(_identity, layer.inputs)), [])
         except TypeError:  # a plugin's descriptor with a field that cannot be hashed
@@ -67,7 +72,18 @@ def merge_repeated_layers(graph: Graph) -> Graph:
         alike.append(layer)
         return None
 
-    return rewrite(graph, reuse)
+    transposed: dict[Hashable, Tensor] = {}
+
+    @rule(Transpose)
+    def reuse_transpose(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
+        """Transposes that differ only in where they put unit axes give the same bytes."""
+        (x,), (y,) = layer.inputs, layer.outputs
+        if not moves_data(x.shape, op.permutation) or not can_be_reshaped(y):
+            return None
+        earlier = transposed.setdefault((x, wide_axes(x.shape, op.permutation)), y)
+        return None if earlier is y else rewriter.reshape(earlier, y.shape)
+
+    return rewrite(graph, reuse_transpose, reuse)
 
 
 def _identity(tensor: Tensor) -> Hashable:

@@ -119,6 +119,15 @@ class Builder:
     def squeeze(self, x: Tensor, *axes: int) -> Tensor:
         return self.onnx("Squeeze", x, self.constant(axes)) if axes else x
 
+    def positions(self, x: Tensor, axis: int) -> Tensor:
+        """0, 1, 2... for each index on an axis of `x`, shaped to broadcast against it."""
+        count = self.onnx("Gather", self.onnx("Shape", x), self.constant(axis))
+        return self.along(self.count_to(count), axis, x.info.rank)
+
+    def count_to(self, limit: Tensor | int) -> Tensor:
+        end = limit if isinstance(limit, Tensor) else self.constant(limit)
+        return self.apply(layers.Range(), self.constant(0), end, self.constant(1))
+
     def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
         """A vector, shaped to broadcast along one axis of a tensor of this rank."""
         require(vector.info.rank <= 1, f"expected a vector, not {vector.info}")

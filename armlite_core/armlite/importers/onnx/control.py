@@ -11,7 +11,6 @@ from armlite import layers
 from armlite.errors import require
 from armlite.graph import Graph
 from armlite.importers.onnx.builder import Builder
-from armlite.importers.onnx.dtypes import Unsupported
 from armlite.importers.onnx.node import add_node
 from armlite.importers.onnx.records import Body
 from armlite.importers.onnx.registry import NEWEST_OPSET, Count, Ints, Lowering
@@ -51,9 +50,10 @@ class Flow:
         return graph
 
     def repeat(self, carried: Sequence[Tensor], fixed: Sequence[Tensor], test: Fill, turn: Fill) -> Sequence[Tensor]:
-        """A loop. Whatever `turn` gives after the new `carried` values is stacked."""
+        """A loop whose first carried value counts the turns. What `turn` gives after the carried values is stacked."""
         # Carried values may change shape from turn to turn. While finds out which of them do not.
-        leading = [*(tensor.info.replace(ranked=False) for tensor in carried), *(tensor.info for tensor in fixed)]
+        loose = [tensor.info.replace(ranked=False) for tensor in carried[1:]]
+        leading = [carried[0].info, *loose, *(tensor.info for tensor in fixed)]
         body = self.subgraph(leading, turn)
         require(len(body.outputs) >= len(carried), "the body gives fewer values than the loop carries")
         loop = layers.While(condition=self.subgraph(leading, test), body=body, stacked=len(body.outputs) - len(carried))
@@ -77,18 +77,24 @@ def loop(flow: Flow, *inputs: Tensor | None, body: Body) -> Sequence[Tensor]:
     outer = _builder(flow.graph)
     limit, proceed = [*inputs, None, None][:2]
     start = [outer.constant(0), _scalar(outer, proceed or outer.constant(True, bool)), *_present(inputs[2:])]
+    stops_early: list[bool] = []
 
     def test(b: Builder, values: Sequence[Tensor], _: Values) -> Sequence[Tensor]:
         return [b.onnx("And", b.onnx("Less", values[0], values[-1]), values[1])]
 
     def turn(b: Builder, values: Sequence[Tensor], captured: Values) -> Sequence[Tensor]:
-        count, going = _scalar(b, values[0]), _scalar(b, values[1])
+        count, going = values[:2]
         results = flow.call(b, body, [count, going, *values[2:-1]], captured)
         require(results, "the body has no outputs")
+        stops_early.append(results[0] is not going and not _is_true(results[0]))
         return [b.add(count, 1), _scalar(b, results[0]), *results[1:]]
 
     most = _scalar(outer, limit or outer.constant(np.iinfo(np.int64).max))
-    return flow.repeat(start, [most], test, turn)[2:]
+    results = flow.repeat(start, [most], test, turn)
+    stacks = results[len(start) :]
+    if _is_true(start[1]) and not any(stops_early):
+        stacks = _with_length(outer, stacks, outer.onnx("Max", most, outer.constant(0)))
+    return [*results[2 : len(start)], *stacks]
 
 
 def scan(
@@ -106,8 +112,7 @@ def scan(
     if flow.opset < 9:
         require(inputs[:1] == (None,), "armlite does not support Scan with sequence_lens; convert the model to opset 9")
         return _scan_batches(flow, _present(inputs[1:]), body, num_scan_inputs, directions)
-    if directions:
-        raise Unsupported("directions is an attribute of Scan in opset 8 only")
+    require(not directions, "directions is an attribute of Scan in opset 8 only")
     tensors = _present(inputs)
     require(num_scan_inputs <= len(tensors), f"has fewer than {num_scan_inputs} inputs")
     states, sequences = tensors[:-num_scan_inputs], tensors[-num_scan_inputs:]
@@ -143,14 +148,22 @@ def _over_first_axis(flow: Flow, states: Sequence[Tensor], sequences: Sequence[T
         return [b.onnx("Less", values[0], values[-1])]
 
     def turn(b: Builder, values: Sequence[Tensor], captured: Values) -> Sequence[Tensor]:
-        count = _scalar(b, values[0])
+        count = values[0]
         items = [b.onnx("Gather", sequence, count) for sequence in values[carried:-1]]
         return [b.add(count, 1), *step(b, [*values[1:carried], *items], captured)]
 
     length = outer.onnx("Gather", outer.onnx("Shape", sequences[0]), outer.constant(0))
     results = flow.repeat([outer.constant(0), *states], [*sequences, length], test, turn)
-    # The loop cannot tell how many turns it takes, and later layers are only compiled for known shapes.
-    return [*results[1:carried], *(outer.onnx("armlite.WithLength", x, length) for x in results[carried:])]
+    return [*results[1:carried], *_with_length(outer, results[carried:], length)]
+
+
+def _with_length(b: Builder, stacks: Sequence[Tensor], turns: Tensor) -> list[Tensor]:
+    """While cannot tell how many turns it takes, and later layers are compiled only for known shapes."""
+    return [b.onnx("armlite.WithLength", stack, turns) for stack in stacks]
+
+
+def _is_true(flag: Tensor) -> bool:
+    return flag.value is not None and bool(flag.value.all())
 
 
 def _with_settings(tensors: Sequence[Tensor], axes: Ints, directions: Ints) -> list[tuple[Tensor, int, int]]:

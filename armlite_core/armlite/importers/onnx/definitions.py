@@ -51,9 +51,9 @@ def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> Functi
             data = schema.get_function_with_opset_version(version)
     except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
         raise ArmliteError(f"the onnx package refuses it: {str(error)!r:.200}") from None
-    definition = FunctionProto.FromString(data)
+    definition: FunctionProto = FunctionProto.FromString(data)
     if not definition.node:
-        raise ArmliteError("the onnx package has no definition of it for these inputs and attributes")
+        raise ArmliteError("armlite does not support it with these attributes and inputs; passing shapes= may help")
     return definition
 
 

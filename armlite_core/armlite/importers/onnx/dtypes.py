@@ -16,7 +16,7 @@ _NAMES = (
     "float8e5m2", "float8e5m2fnuz", "uint4", "int4", "float4e2m1", "float8e8m0", "uint2", "int2",
 )  # fmt: skip
 _TYPES = {code: np.dtype(_NAMES[code]) for code in (*range(1, 8), *range(9, 16))}
-_CODES = {dtype: code for code, dtype in _TYPES.items()}
+_CODES: dict[Type, int] = {dtype: code for code, dtype in _TYPES.items()}
 
 
 class Unsupported(ArmliteError):

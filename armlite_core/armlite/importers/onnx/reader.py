@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from armlite._limits import limits
 from armlite.backends import discovery
 from armlite.errors import ArmliteError, printable, require
-from armlite.importers.onnx import definitions
+from armlite.importers.onnx import definitions, wire
 from armlite.importers.onnx.control import CONTROL_FLOW
 from armlite.importers.onnx.dtypes import Unsupported, numpy_type
 from armlite.importers.onnx.operators import OPERATORS
@@ -41,10 +40,7 @@ class _Context:
 
 class Reader:
     def __init__(self, data: bytes, folder: Path | None) -> None:
-        try:
-            self._model = onnx.ModelProto.FromString(data)
-        except DecodeError:
-            raise ArmliteError("the ONNX file is damaged or cut short; download or export it again") from None
+        self._model, self._initializers = wire.parse(data)
         self._tensors = Tensors(folder)
         self._functions = {(_kind(f.domain, f.name), getattr(f, "overload", "")): f for f in self._model.functions}
         self._problems: dict[str, list[str]] = defaultdict(list)
@@ -52,15 +48,15 @@ class Reader:
 
     def read(self) -> Body:
         require(self._model.graph.output, "the ONNX model has no outputs; the file is damaged or cut short")
-        body = self._graph(self._model.graph, _Context(_opsets(self._model.opset_import)))
+        body = self._graph(self._model.graph, self._initializers, _Context(_opsets(self._model.opset_import)))
         self._report()
         return body
 
-    def _graph(self, graph: GraphProto, context: _Context) -> Body:
+    def _graph(self, graph: GraphProto, initializers: Iterable[wire.Stored], context: _Context) -> Body:
         body = self._body([_text(v.name) for v in graph.input], [_text(v.name) for v in graph.output], graph, context)
         used = set(body.captured)
         readers: dict[str, Callable[[], Array]] = {
-            **{_text(t.name): functools.partial(self._tensors.dense, t) for t in graph.initializer},
+            **{_text(t.proto.name): functools.partial(self._tensors.dense, t.proto, t.raw_data) for t in initializers},
             **{_text(t.values.name): functools.partial(self._tensors.sparse, t) for t in graph.sparse_initializer},
         }
         # Old exporters list the weights among the inputs.
@@ -70,7 +66,8 @@ class Reader:
             if name in used:
                 with self._noting(f"tensor {name!r}"):
                     body.constants[name] = read()
-        for port in (*graph.input, *graph.output):
+        custom = {name for step in body.steps if step.custom for name in step.outputs}
+        for port in (*graph.input, *graph.output, *(port for port in graph.value_info if port.name in custom)):
             if port.name not in readers and port.name not in body.declared:
                 with self._noting(f"tensor {port.name!r}"):
                     if info := _declared(port.type):
@@ -112,7 +109,7 @@ class Reader:
     def _resolve(self, step: Step, node: NodeProto, context: _Context) -> None:
         """Find what defines an operator: the model, armlite, a plugin or the onnx package."""
         if function := self._functions.get((step.kind, getattr(node, "overload", ""))):
-            body = self._function(function, step.attributes, context)
+            body = self._function(function, step, {}, context)
             step.function = lambda _: body
             return
         domain = _domain(node.domain)
@@ -132,15 +129,18 @@ class Reader:
 
     def _expand(self, step: Step, schema: Any, context: _Context, inputs: Sequence[Tensor | None]) -> Body:
         defaults = {name: self._attribute(value, context) for name, value in definitions.defaults(schema).items()}
-        body = self._function(definitions.function(schema, step, inputs), {**defaults, **step.attributes}, context)
+        body = self._function(definitions.function(schema, step, inputs), step, defaults, context)
         self._report()
         return body
 
-    def _function(self, function: FunctionProto, arguments: Mapping[str, Any], context: _Context) -> Body:
-        defaults = {attribute.name: self._attribute(attribute, context) for attribute in function.attribute_proto}
+    def _function(self, function: FunctionProto, call: Step, defaults: Mapping[str, Any], context: _Context) -> Body:
+        """The body of a function, with only those outputs that the call asks for."""
+        require(len(call.outputs) <= len(function.output), f"node {call.name!r} has more outputs than its function")
+        own = {attribute.name: self._attribute(attribute, context) for attribute in function.attribute_proto}
         opsets = {**context.opsets, **_opsets(function.opset_import)}
-        context = replace(context, opsets=opsets, arguments={**defaults, **arguments})
-        return self._body(list(map(_text, function.input)), list(map(_text, function.output)), function, context)
+        context = replace(context, opsets=opsets, arguments={**defaults, **own, **call.attributes})
+        outputs = [_text(name) for name, wanted in zip(function.output, call.outputs) if wanted]
+        return self._body(list(map(_text, function.input)), outputs, function, context)
 
     def _attribute(self, attribute: AttributeProto, context: _Context) -> Any:
         match attribute.type:
@@ -161,7 +161,7 @@ class Reader:
             case AttributeProto.SPARSE_TENSOR:
                 return self._tensors.sparse(attribute.sparse_tensor)
             case AttributeProto.GRAPH:
-                return self._graph(attribute.g, context)
+                return self._graph(attribute.g, map(wire.Stored, attribute.g.initializer), context)
         raise Unsupported(f"the kind of value that the attribute {attribute.name!r} has")
 
     @functools.cached_property

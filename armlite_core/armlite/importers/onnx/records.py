@@ -45,7 +45,7 @@ class Body:
     steps: list[Step]
     constants: dict[str, Array] = field(default_factory=dict)
     declared: dict[str, TensorInfo] = field(default_factory=dict)
-    """What the file says about the inputs and outputs."""
+    """What the file says about the inputs, the outputs and the results of custom operators."""
 
     @property
     def captured(self) -> list[str]:

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
+from armlite.errors import printable
 from armlite.importers.onnx.dtypes import Type, Unsupported
 from armlite.tensor import Tensor
 
@@ -68,17 +69,15 @@ class Lowering:
 
     @functools.cached_property
     def _groups(self) -> dict[str, Any]:
-        return {name: kind for name, kind in self._keywords.items() if is_dataclass(kind) and issubclass(kind, Group)}
+        return {name: kind for name, kind in self._keywords.items() if Group in getattr(kind, "__mro__", ())}
 
     def check(self, kind: str, attributes: Mapping[str, Any]) -> None:
         """Refuse attributes that the lowering would not honour."""
         for name, value in attributes.items():
             if name not in self.attributes:
                 raise Unsupported(f"{kind} with the attribute {name!r}")
-            try:
-                _adapter(self.attributes[name]).validate_python(value)
-            except ValidationError:
-                raise Unsupported(f"{kind} with {name}={value!r:.60}") from None
+            if not _accepts(self.attributes[name], value):
+                raise Unsupported(f"{kind} with {name}={printable(repr(value)):.60}")
         for each in self._parameters:
             needed = each.name in self._keywords and each.name not in self._groups and each.default is each.empty
             if needed and each.name not in attributes:
@@ -112,6 +111,16 @@ def operator(*names: str, gives: tuple[TypeRule, ...] = (0,), moved: Strings = (
         return function
 
     return register
+
+
+def _accepts(annotation: Any, value: object) -> bool:
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        return isinstance(value, annotation)
+    try:
+        _adapter(annotation).validate_python(value)
+    except ValidationError:
+        return False
+    return True
 
 
 @functools.cache

@@ -43,14 +43,15 @@ def lower_body(graph: Graph, body: Body, given: Values) -> list[Tensor]:
     for step in body.steps:
         graph.scope = step.name
         try:
-            results = _lower_step(graph, step, values)
+            results = _lower_step(graph, step, values, body.declared)
         except (NodeError, LimitError):
             raise
         except ArmliteError as error:
             problem = str(error).removeprefix(f"layer {step.name!r} ")
             raise NodeError(f"node {step.name!r} ({printable(step.kind)}): {problem}") from error.__cause__
-        require(len(results) >= len(step.outputs), f"node {step.name!r} has more outputs than its operator gives")
-        for name, tensor in zip(step.outputs, results):
+        names = list(filter(None, step.outputs)) if step.function else step.outputs
+        require(len(results) >= len(names), f"node {step.name!r} has more outputs than its operator gives")
+        for name, tensor in zip(names, results):
             values[name] = tensor
             if name and tensor not in named:
                 tensor.name = name
@@ -61,15 +62,14 @@ def lower_body(graph: Graph, body: Body, given: Values) -> list[Tensor]:
     return list(filter(None, outputs))
 
 
-def _lower_step(graph: Graph, step: Step, values: Values) -> Sequence[Tensor]:
+def _lower_step(graph: Graph, step: Step, values: Values, declared: Mapping[str, TensorInfo]) -> Sequence[Tensor]:
     inputs = _look_up(values, step.inputs)
     if step.function:
         body = step.function(inputs)
         require(len(inputs) <= len(body.inputs), f"takes at most {len(body.inputs)} inputs, not {len(inputs)}")
         return lower_body(graph, body, {**dict.fromkeys(body.inputs), **dict(zip(body.inputs, inputs))})
     if step.custom:
-        results = step.custom(graph, inputs, step.attributes)
-        return [results] if isinstance(results, Tensor) else list(results)
+        return list(step.custom(graph, inputs, step.attributes, [declared.get(name) for name in step.outputs]))
     if step.kind in CONTROL_FLOW:
         captured = dict(zip(step.captured, _look_up(values, step.captured)))
         flow = Flow(graph, step.opset, captured, lower_body)

@@ -21,11 +21,13 @@ class Tensors:
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._total = folder, 0
 
-    def dense(self, proto: TensorProto) -> Array:
+    def dense(self, proto: TensorProto, raw_data: memoryview | None = None) -> Array:
         info = self._admit(proto.name, TensorInfo(list(proto.dims), numpy_type(proto.data_type)))
         try:
             if proto.data_location == TensorProto.EXTERNAL:
                 array = _from_bytes(self._external(proto, info.nbytes), info)
+            elif raw_data is not None:
+                array = _from_bytes(raw_data, info).copy()  # aligned, and free of the file's bytes
             elif proto.HasField("raw_data"):
                 array = _from_bytes(proto.raw_data, info)
             else:
@@ -91,7 +93,7 @@ def _is_hub_snapshots(folder: Path) -> bool:
     return folder.name == "snapshots" and folder.parent.name.startswith("models--")
 
 
-def _from_bytes(data: bytes, info: TensorInfo) -> Array:
+def _from_bytes(data: bytes | memoryview, info: TensorInfo) -> Array:
     if info.dtype == bool:
         return np.asarray(np.frombuffer(data, np.uint8).reshape(info.sizes) != 0)
     return np.frombuffer(data, info.dtype.newbyteorder("<")).reshape(info.sizes)

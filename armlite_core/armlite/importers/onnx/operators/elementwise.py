@@ -162,9 +162,14 @@ def swish(b: Builder, x: Tensor, *, alpha: float | None = None) -> Tensor:
     return b.unary("silu", x) if slope == 1 else b.mul(x, b.unary("logistic", b.mul(x, slope)))
 
 
-@operator("Identity")
+@operator("Identity", "OptionalGetElement")
 def identity(b: Builder, x: Tensor) -> Tensor:
     return x
+
+
+@operator("OptionalHasElement", gives=("bool",))
+def is_present(b: Builder, x: Tensor | None = None) -> Tensor:
+    return b.constant(x is not None, bool)
 
 
 @operator("Dropout", gives=(0, "bool"), moved=("ratio",))

@@ -46,14 +46,13 @@ def gemm(
     transA: Flag = 0,
     transB: Flag = 0,
 ) -> Tensor:
-    for matrix in (x, y):
-        require_rank(matrix.info, 2, "each factor")
+    require_rank(y.info, 2, "the second factor")
     require(x.dtype.kind == "f" or alpha % 1 == beta % 1 == 0, "integer matrices need a whole alpha and beta")
     addend = b.mul(addend, beta) if addend and beta else None
+    x = b.move_axis(x, -1, -2) if transA and x.info.rank > 1 else x
     if not are_weights(b, x, y):
-        product = b.apply(layers.MatMul(transpose_a=bool(transA), transpose_b=bool(transB)), x, y)
-        return b.add(b.mul(product, alpha), addend)
-    x, weights = b.transpose(x, (1, 0)) if transA else x, y if transB else arranged(b, y, (1, 0))
+        return b.add(b.mul(multiply(b, x, b.transpose(y, (1, 0)) if transB else y), alpha), addend)
+    weights = y if transB else arranged(b, y, (1, 0))
     if addend and alpha == 1 and addend.shape in (weights.shape[:1], (1, weights.shape[0])):
         return b.apply(layers.FullyConnected(), x, weights, b.reshape(addend, weights.shape[:1]))
     return b.add(b.mul(b.apply(layers.FullyConnected(), x, weights), alpha), addend)

@@ -88,13 +88,16 @@ def pad(
 
 
 def _padded(b: Builder, x: Tensor, pairs: Sequence[tuple[int, int]], mode: Any = "constant", fill: float = 0) -> Tensor:
-    """Negative amounts crop."""
+    """Negative amounts crop. They may even reach into a constant that pads the other end."""
+    cuts = tuple((max(-before, 0), after if after < 0 else None, 1) for before, after in pairs)
+    pads = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
+    steps: list[layers.Descriptor] = []
     if any(min(pair) < 0 for pair in pairs):
-        cuts = tuple((max(-before, 0), after if after < 0 else None, 1) for before, after in pairs)
-        x = b.apply(layers.Slice(slices=cuts), x)
-    if any(max(pair) > 0 for pair in pairs):
-        pads = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
-        x = b.apply(layers.Pad(pads=pads, mode=mode, value=fill or None), x)
+        steps.append(layers.Slice(slices=cuts))
+    if any(map(any, pads)):
+        steps.insert(0 if mode == "constant" else 1, layers.Pad(pads=pads, mode=mode, value=fill or None))
+    for step in steps:
+        x = b.apply(step, x)
     return x
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from armlite import layers
 from armlite.errors import require
-from armlite.importers.onnx.builder import Builder, known
+from armlite.importers.onnx.builder import Builder
 from armlite.importers.onnx.dtypes import Type, Unsupported, numpy_type
 from armlite.importers.onnx.operators.reduction import lp_norm
 from armlite.importers.onnx.registry import Count, Flag, operator
@@ -29,9 +29,8 @@ def softmax(b: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
         return b.reshape(b.onnx(b.kind, b.onnx("Flatten", x, axis=index)), x.info.sizes)
     if b.kind != "Hardmax":
         return b.apply(layers.Softmax(axis=index, log=b.kind == "LogSoftmax"), x)
-    positions = b.onnx("Range", b.constant(0), b.constant(known(x.shape[index])), b.constant(1))
     best = b.apply(layers.ArgReduce(op="max", axis=index, keep_dims=True), x)
-    return b.cast(b.binary("equal", best, b.along(positions, index, x.info.rank)), x.dtype)
+    return b.cast(b.binary("equal", best, b.positions(x, index)), x.dtype)
 
 
 @operator("BatchNormalization", gives=(0, 3))

@@ -12,6 +12,7 @@ from armlite import layers
 from armlite._limits import limits
 from armlite.errors import require
 from armlite.importers.onnx.builder import Builder, unknown
+from armlite.importers.onnx.dtypes import Unsupported
 from armlite.importers.onnx.operators.convolution import Sliding, channels_first, channels_last, lifted
 from armlite.importers.onnx.operators.reduction import lp_norm
 from armlite.importers.onnx.registry import Count, Flag, operator
@@ -27,6 +28,8 @@ def pooling(op: Any, x: Tensor, window: Sliding, ceil_mode: int, count_padding: 
 
 @operator("AveragePool")
 def average_pool(b: Builder, x: Tensor, *, ceil_mode: Flag = 0, count_include_pad: Flag = 0, window: Sliding) -> Tensor:
+    if ceil_mode and count_include_pad and max(window.dilations, default=1) > 1:
+        raise Unsupported("dilations, ceil_mode and count_include_pad together, on whose divisor runtimes disagree")
     layer = pooling("average", x, window, ceil_mode, count_include_pad)
     return channels_first(b, b.apply(layer, channels_last(b, x)), x.info.rank)
 

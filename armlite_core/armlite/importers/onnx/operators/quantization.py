@@ -53,8 +53,7 @@ def _spread(b: Builder, parameter: Tensor, x: Tensor, axis: int, block_size: int
     if not block_size:
         return b.along(parameter, axis, x.info.rank)
     axis = axis_index(axis, x.info.rank)
-    positions = b.onnx("Range", b.constant(0), b.constant(known(x.shape[axis])), b.constant(1))
-    return b.gather(parameter, b.div(positions, block_size), axis)
+    return b.gather(parameter, b.div(b.count_to(known(x.shape[axis])), block_size), axis)
 
 
 def _stored_type(inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Type:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlite import layers
-from armlite.importers.onnx.builder import Builder, integers, unknown
+from armlite.importers.onnx.builder import Builder, integer, integers, unknown
 from armlite.importers.onnx.registry import Flag, operator
 from armlite.layers.checks import axis_index
 from armlite.tensor import Tensor
@@ -31,7 +31,7 @@ def reduce(
         return b.reduce("sum", b.unary("square", x), chosen, keep)
     if b.kind == "ReduceL1":
         return lp_norm(b, x, 1, chosen, keep)
-    real = x if x.dtype.kind == "f" else b.cast(x, np.float64)
+    real = b.cast(x, np.promote_types(x.dtype, np.float32))
     if b.kind == "ReduceL2":
         return b.cast(lp_norm(b, real, 2, chosen, keep), x.dtype)
     if b.kind == "ReduceLogSum":
@@ -58,5 +58,17 @@ def arg_reduce(b: Builder, x: Tensor, *, axis: int = 0, keepdims: Flag = 1, sele
         axis=axis_index(axis, x.info.rank),
         keep_dims=bool(keepdims),
         last=bool(select_last_index),
+    )
+    return b.apply(layer, x)
+
+
+@operator("CumSum", "CumProd")
+def cumulative(b: Builder, x: Tensor, axis: Tensor, *, exclusive: Flag = 0, reverse: Flag = 0) -> Tensor:
+    b.expect(x.shape)
+    layer = layers.Cumulative(
+        op="sum" if b.kind == "CumSum" else "prod",
+        axis=axis_index(integer(axis), x.info.rank),
+        exclusive=bool(exclusive),
+        reverse=bool(reverse),
     )
     return b.apply(layer, x)

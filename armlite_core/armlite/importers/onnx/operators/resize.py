@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from armlite import layers
+from armlite._limits import limits
 from armlite.errors import require
 from armlite.importers.onnx.builder import Builder, integers, known, unknown
+from armlite.importers.onnx.dtypes import Unsupported
 from armlite.importers.onnx.registry import Flag, Ints, operator
 from armlite.layers.checks import axis_index
+from armlite.layers.resize import nearest
 from armlite.tensor import Tensor
 
 Coordinates = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]  # fmt: skip
-_ROUNDING = {"round_prefer_floor": "half_down", "round_prefer_ceil": "half_up", "floor": "floor", "ceil": "ceil"}
+_COORDINATES: dict[str, Any] = {name: name for name in get_args(Coordinates)}
+_COORDINATES["tf_half_pixel_for_nn"] = "asymmetric_centres"
+_ROUNDING: dict[str, Any] = {
+    "round_prefer_floor": "half_down", "round_prefer_ceil": "half_up", "floor": "floor", "ceil": "ceil"
+}  # fmt: skip
 
 
 @operator("Upsample", moved=("scales",))
@@ -56,11 +63,15 @@ def resize(
         targets = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
     else:
         targets = _by_scales(b, x, chosen, scales)
-    fields: dict[str, Any] = {"coordinates": coordinate_transformation_mode, "rounding": _ROUNDING[nearest_mode]}
-    if coordinate_transformation_mode == "tf_half_pixel_for_nn":
-        fields["coordinates"] = "shifted"
+    coordinates, rounding = _COORDINATES[coordinate_transformation_mode], _ROUNDING[nearest_mode]
     if coordinate_transformation_mode == "tf_crop_and_resize":
-        return _crop(b, x, roi, chosen, targets, fields, mode, extrapolation_value)
+        if mode == "cubic" or antialias or not roi:
+            raise Unsupported("tf_crop_and_resize that is cubic, antialiased or without a region")
+        for axis, start, end in zip(chosen, *roi.contents.reshape(2, -1).tolist(), strict=True):
+            if (start, end) != (0, 1) or axis in targets:
+                count = targets[axis][0] if axis in targets else known(x.shape[axis])
+                x = _crop(b, x, axis, (start, end, count), rounding if mode == "nearest" else None, extrapolation_value)
+        return x
     layer = layers.Resize(
         op=mode,
         sizes=tuple(targets.get(axis, (None, None))[0] for axis in range(x.info.rank)),
@@ -68,13 +79,25 @@ def resize(
         cubic_a=cubic_coeff_a,
         exclude_outside=bool(exclude_outside),
         antialias=bool(antialias) and mode != "nearest",
-        **fields,
+        coordinates=coordinates,
+        rounding=rounding,
     )
     return b.apply(layer, x)
 
 
-def _crop(*_: Any) -> Tensor:
-    raise ValueError("tf_crop_and_resize")
+def _crop(b: Builder, x: Tensor, axis: int, region: tuple[float, float, int], rounding: Any, outside: float) -> Tensor:
+    """Evenly spaced samples between two fractions of an axis: the nearest values or, without `rounding`, linear."""
+    (start, end, count), last = region, known(x.shape[axis]) - 1
+    limits.check("tensor_bytes", count * 8, "the output")
+    require(math.isfinite(start + end) and (rounding or x.dtype.kind == "f"), f"cannot crop {x.dtype} to {start}:{end}")
+    positions = (np.linspace(start, end, count) if count != 1 else np.array([(start + end) / 2])) * last
+    inside, shape = np.clip(positions, 0, last), (-1, *[1] * (x.info.rank - axis - 1))
+    if rounding:
+        y = b.gather(x, nearest(inside, rounding), axis)
+    else:
+        below, above = (b.gather(x, side(inside), axis) for side in (np.floor, np.ceil))
+        y = b.add(below, b.mul(b.sub(above, below), (inside % 1).reshape(shape)))
+    return b.select(b.constant((positions == inside).reshape(shape), bool), y, outside)
 
 
 def _resize_10(b: Builder, x: Tensor, scales: Tensor | None, mode: str) -> Tensor:

@@ -148,7 +148,7 @@ def transpose(b: Builder, x: Tensor, *, perm: Ints | None = None) -> Tensor:
 
 @operator("armlite.Scalar")
 def scalar(b: Builder, x: Tensor) -> Tensor:
-    return x if x.info.ranked and not x.shape else b.apply(layers.Reshape(shape=()), x)
+    return b.reshape(x, ())
 
 
 @operator("armlite.Orient")
