@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from armlite_cpu.ir.builder import Builder, Index
 from armlite_cpu.targets.base import Target
@@ -19,6 +20,14 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, b: Builder, target: Target) -> None:
         """Take the arguments from `b`, in the order in which calls pass them, and write the body."""
+
+
+@dataclass(frozen=True)
+class Always(Kernel):
+    """Gives a status, which makes its step jump."""
+
+    def emit(self, b: Builder, target: Target) -> None:
+        b.finish(1)
 
 
 def in_pieces(b: Builder, count: int, width: int, body: Callable[[Index, int], None]) -> None:
@@ -39,3 +48,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def floor_power(number: int) -> int:
+    """The greatest power of two that is no greater."""
+    return 1 << (number.bit_length() - 1)

@@ -12,6 +12,7 @@ from armlite.backends import Array, Layer
 from armlite.layers import numerics
 from armlite.layers.weighted import Weighted, is_dynamic_range
 from armlite_cpu.ir.types import F32, I16, I32, U8, Type
+from armlite_cpu.kernels.base import floor_power
 from armlite_cpu.kernels.dynamic import QuantizeRanges
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.expression import Expression
@@ -65,7 +66,7 @@ def activations(lowering: Lowering, layer: Layer, as_bytes: bool = False) -> Act
     count, rows = x.info.size // length, math.prod(layer.outputs[0].info.sizes[:-1])
     repeats = 1 if count == 1 else rows // count
     kernel = QuantizeRanges(
-        descriptor.dynamic == "symmetric", type, min(4 * lowering.target.lanes, _floor_power(length))
+        descriptor.dynamic == "symmetric", type, min(4 * lowering.target.lanes, floor_power(length))
     )
     if (x, kernel, length, repeats) not in lowering.shared:  # query, key and value all quantise the same tensor
         quantised, scales, zeros = map(lowering.temporary, (x.info.size * type.itemsize, *[4 * count * repeats] * 2))
@@ -78,10 +79,6 @@ def activations(lowering: Lowering, layer: Layer, as_bytes: bool = False) -> Act
         lowering.shared[x, kernel, length, repeats] = Activations(quantised, type, 0, (scales, zeros), count == 1)
     shared: Activations = lowering.shared[x, kernel, length, repeats]
     return shared
-
-
-def _floor_power(number: int) -> int:
-    return 1 << (number.bit_length() - 1)
 
 
 def centred_weights(layer: Layer) -> Array:
