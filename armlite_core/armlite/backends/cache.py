@@ -18,7 +18,10 @@ def cache_folder() -> Path:
         return Path(chosen)
     import platformdirs
 
-    return platformdirs.user_cache_path("armlite")
+    try:
+        return platformdirs.user_cache_path("armlite")
+    except RuntimeError:  # a user without a home, as in many containers: nothing can be written under this path
+        return Path(os.devnull)
 
 
 class DiskCache:

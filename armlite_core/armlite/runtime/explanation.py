@@ -130,7 +130,8 @@ def _entries(plan: Plan, steps: Sequence[Stage | Copy]) -> Iterator[Entry]:
         first = layer.outputs[0].info
         reads = tuple(dict.fromkeys(makers[tensor] for tensor in layer.inputs if tensor in makers))
         output = f"{first.dtype} {_text.dimensions(first.shape)}"
-        yield Entry(record, layer.descriptor.label, output, layer.macs, *run_as.get(layer, (None, "")), reads)
+        group, kernel = run_as.get(layer, (None, ""))
+        yield Entry(record, layer.descriptor.label, output, layer.macs, group, kernel, reads)
         makers.update(dict.fromkeys(layer.outputs, index))
 
 

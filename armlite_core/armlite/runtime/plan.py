@@ -64,10 +64,20 @@ class Plan:
 
 
 def check_sizes(graph: Graph) -> None:
-    """Refuse outsized tensors before any backend allocates for them."""
+    """Refuse outsized tensors and layers before any backend allocates for them."""
     for tensor in (*graph.sources, *(tensor for layer in graph.layers for tensor in layer.outputs)):
-        if tensor.info.is_static and tensor.info.nbytes > limits.tensor_bytes:
-            limits.check("tensor_bytes", tensor.info.nbytes, f"tensor {tensor.name!r}, {tensor.info},")
+        if tensor.info.extent > limits.tensor_bytes:
+            limits.check("tensor_bytes", tensor.info.extent, f"tensor {tensor.name!r}, {tensor.info},")
+    # What a backend keeps within a subgraph is in no arena, so the arenas alone do not bound a run.
+    alive = set(graph.results)
+    held = peak = sum(tensor.info.extent for tensor in alive)
+    for layer in reversed(graph.layers):
+        layer.check_limits()
+        fresh = {tensor for tensor in layer.inputs + layer.outputs if tensor.value is None} - alive
+        held += sum(tensor.info.extent for tensor in fresh)
+        peak, held = max(peak, held), held - sum(tensor.info.extent for tensor in layer.outputs)
+        alive |= fresh
+    limits.check("memory_bytes", peak, "one run of the model")
 
 
 def _insert_copies(graph: Graph, stages: Sequence[Stage]) -> list[Stage | Copy]:

@@ -52,6 +52,7 @@ def sample_inputs(graph: Graph, seed: int = 0) -> list[Array]:
     """Seeded noise for a graph with known input shapes. Wide integers are indices or masks, so they stay 0 or 1."""
     generator = np.random.default_rng(seed)
     arrays = []
+    values: Array
     for info in (tensor.info for tensor in graph.inputs.values()):
         if info.dtype.kind in "fc":
             values = generator.random(info.sizes, np.float32) * 2 - 1

@@ -52,7 +52,8 @@ class Choice:
 
 
 def fastest_plan(planner: Planner, graph: Graph) -> Plan:
-    names = [backend.name for backend in planner.backends if backend.name != "ref"]
+    hosts_first = sorted(planner.backends, key=lambda backend: backend.rank is None)
+    names = [backend.name for backend in hosts_first if backend.name != "ref"]
     if len(names) < len(planner.backends) and all(backend.rank is None for backend in planner.backends):
         names.insert(0, "ref")  # with no CPU backend it is the one to beat
     if len(names) < 2:

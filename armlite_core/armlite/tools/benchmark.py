@@ -72,7 +72,7 @@ class Benchmark:
         self.inputs = dict(zip(wanted, arrays))
         self.threads = threads or usable_cores()
         dynamic = {name: array.shape for name, array in self.inputs.items() if not wanted[name].is_static}
-        self._job = {
+        self._job: dict[str, Any] = {
             "model": os.fspath(model),
             "shapes": {**(shapes or {}), **dynamic} or None,
             "signature": signature,
@@ -104,7 +104,7 @@ class Benchmark:
     def _order(self, name: str) -> list[str]:
         if name == AUTO:
             return [name]
-        options: Any = self._job["options"] or {}
+        options = self._job["options"] or {}
         discovery.create(name, options.get(name, {}), 1)  # or a skipped backend would be credited with another's time
         ranked = discovery.ranked()
         after = ranked[ranked.index(name) + 1 :] if name in ranked else ranked

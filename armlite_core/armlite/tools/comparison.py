@@ -16,7 +16,7 @@ import numpy as np
 from armlite import _text
 from armlite.backends.contract import Backend
 from armlite.backends.ref import RefBackend
-from armlite.errors import ArmliteError, printable, require
+from armlite.errors import printable, require
 from armlite.graph import Graph, Layer
 from armlite.optimizer.assignment import Stage
 from armlite.optimizer.passes import tidy
@@ -159,8 +159,8 @@ class _Judge:
             plan = planner.plan(self.graph)
             groups = _fused_groups(plan, backend)
             results = self._run(plan)
-        except ArmliteError as error:
-            return groups, [Check(backend.name, ("all",), "the whole model", math.inf, 0, str(error))]
+        except Exception as error:  # any failure of a suspect is a finding
+            return groups, [Check(backend.name, ("all",), "the whole model", math.inf, 0, str(error) or repr(error))]
         checks = []
         for name, tensor in self.graph.outputs.items():
             unit = "of its largest value" if tensor.dtype.kind in "fc" else "steps"
@@ -176,8 +176,8 @@ class _Judge:
             if all(record.backend != name for _, record in plan.records()):
                 return None
             results = self._run(plan)
-        except ArmliteError as error:
-            return Check(*subject, math.inf, 0, str(error))
+        except Exception as error:
+            return Check(*subject, math.inf, 0, str(error) or repr(error))
         pairs = [(_error(results[key], self._value(t)), self._allowed(t, layers)) for key, t in part.outputs.items()]
         return Check(*subject, *max(pairs, key=lambda pair: pair[0] - pair[1]))
 

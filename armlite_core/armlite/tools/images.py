@@ -48,8 +48,8 @@ def read_image(
         for name, values in zip(("mean", "std"), normal):
             require(len(values) in (1, layout.channels), f"{name} has {len(values)} values for a picture of {info}")
         real = (pixels - normal[0]) / normal[1]
-        stored = numerics.from_real(real, info) if info.dtype.kind == "f" or info.quantization else None
-        values = numerics.round_to(real, info) if stored is None else stored
+        plain_integers = info.dtype.kind != "f" and not info.quantization
+        values = numerics.round_to(real, info) if plain_integers else numerics.from_real(real, info)
     else:
         values = (pixels - 128 * (info.dtype == np.int8)).astype(info.dtype)
     if layout.planar:

@@ -31,7 +31,7 @@ def read_labels(path: str | os.PathLike[str], classes: int) -> list[str]:
     """
     try:
         text = _decoded(Path(path).read_bytes())
-        entries = _from_json(text) or _from_lines(text)
+        entries = _from_json(text) or _from_lines(text, classes)
         return _by_number(entries, classes) if isinstance(entries, dict) else _in_order(entries, classes)
     except OSError as error:
         raise ArmliteError(f"cannot read the labels {path}: {error.strerror}") from None
@@ -73,14 +73,15 @@ def _json_name(value: Any) -> str:
     return str(value[-1] if isinstance(value, list) and value else value)
 
 
-def _from_lines(text: str) -> list[str] | dict[int, str]:
+def _from_lines(text: str, classes: int) -> list[str] | dict[int, str]:
     lines = [line.strip() for line in re.split(r"\r*\n|\r", text.strip())]
     rows = [line for line in lines if line.strip(",;\t") and not line.startswith("# ")]
     matches = [_NUMBERED.fullmatch(row.strip("{}")) for row in rows]
     heading = next((index for index, match in enumerate(matches) if match), len(rows))
     numbered = {int(match[1]): match[2] for match in matches[heading:] if match}
     # Names may start with a number too ("10 euros"), but those do not count up from 0 or 1.
-    if len(numbered) < 2 or min(numbered) > 1 or heading > 3 or len(numbered) * 2 <= len(rows) - heading:
+    counts_up = len(numbered) > 1 and min(numbered) <= 1 and not len(rows) == classes < max(numbered)
+    if not counts_up or heading > 3 or len(numbered) * 2 <= len(rows) - heading:
         return [_unquoted(line) for line in lines if not line.startswith("# ")]
     seen = set()
     for row, match in zip(rows[heading:], matches[heading:]):

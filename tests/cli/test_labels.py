@@ -1,0 +1,91 @@
+import pytest
+
+from armlite import ArmliteError
+from armlite.tools.labels import read_labels
+
+NAMES = ["tench", "tabby, tabby cat", "café"]
+PLAIN = "\n".join(NAMES)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, classes=3):
+        (tmp_path / "labels").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_labels(tmp_path / "labels", classes)
+
+    return read
+
+
+def numbered(pattern, start=0):
+    return "".join(pattern.format(number, name) + "\n" for number, name in enumerate(NAMES, start))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        f"\n{PLAIN}\n\n\n",
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace("\n", " \t\n\n"),
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        PLAIN.encode("cp1252"),
+        f"# my classes\n{PLAIN}",
+        f"background\n{PLAIN}",
+        'tench\n"tabby, tabby cat"\ncafé\n',
+        numbered("{} {}"),
+        numbered("{:3}  {}").encode("utf-8-sig"),
+        numbered("{}:{}"),
+        numbered("{}\t{}"),
+        numbered("{}. {}", start=1),
+        numbered("{}) {}", start=1),
+        "id;name\n" + numbered("{};{}"),
+        "Classes\n\nid,name\n" + numbered('"{}","{}"'),
+        "index,mid,display_name\n" + numbered('{},/m/09x0r,"{}"'),
+        "2 café\n0 tench\n1 tabby, tabby cat",
+        "{" + numbered(" {}: '{}',").strip(" ,\n") + "}",
+        '["tench", "tabby, tabby cat", "caf\\u00e9"]',
+        '{"0": ["n01", "tench"], "1": ["n02", "tabby, tabby cat"], "2": ["n03", "café"]}',
+        '{"id2label": {"0": "tench", "1": "tabby, tabby cat", "2": "café"}}',
+        '{"café": 2, "tench": 0, "tabby, tabby cat": 1}',
+    ],
+)
+def test_the_same_labels_however_they_are_saved(read, content):
+    assert read(content) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("0\n1\n2", ["0", "1", "2"]),
+        ("5 euros\n10 euros\n20 euros", ["5 euros", "10 euros", "20 euros"]),
+        ("1 euro\n2 euros\n5 euros", ["1 euro", "2 euros", "5 euros"]),
+        ("0 person\n2 car", ["person", "", "car"]),
+        ("1 person\n2 car", ["", "person", "car"]),
+        ("person\n\ncar", ["person", "", "car"]),
+    ],
+)
+def test_numbers_that_are_names_and_classes_without_one(read, content, expected):
+    assert read(content) == expected
+
+
+def test_imagenet_names_suit_a_model_with_a_background_class(read):
+    assert read("\n".join(f"n{index}" for index in range(1000)), 1001)[:2] == ["background", "n0"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "0 names"),
+        ("a\nb", "2 names, but the model has 3 classes"),
+        (f"name\n{PLAIN}", "4 names"),
+        ("0 a\n7 b", "from 0 to 7"),
+        ("0 a\n1 b\n1 c\n2 d", "'1 c' lacks a number of its own"),
+        (b"\x89PNG\0\0", "not text"),
+        ('{"a": "b"}', "JSON must be"),
+    ],
+)
+def test_a_file_that_does_not_fit_is_refused(read, content, message):
+    with pytest.raises(ArmliteError, match=message):
+        read(content)
