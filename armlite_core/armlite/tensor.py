@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 
 import numpy as np
@@ -29,7 +30,13 @@ def _number_type(value: Any) -> np.dtype[Any]:
         raise ValueError("not a NumPy type") from None
     if value is None or dtype.kind not in "biufc":
         raise ValueError("only bool and NumPy's number types are allowed")
-    return cast("np.dtype[Any]", np.dtype(dtype.name))  # one spelling for each type, in native byte order
+    return _canonical(dtype.kind, dtype.itemsize)
+
+
+@cache
+def _canonical(kind: str, itemsize: int) -> np.dtype[Any]:
+    """One spelling for each type, in native byte order."""
+    return np.dtype(f"{kind}{itemsize}")
 
 
 DType = Annotated[np.dtype[Any], PlainValidator(_number_type)]
@@ -121,6 +128,11 @@ class TensorInfo(Frozen):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def extent(self) -> int:
+        """The bytes that limits count. An empty axis counts as 1, as the others still set strides and loop counts."""
+        return math.prod(size or 1 for size in self.shape) * self.dtype.itemsize
 
     @property
     def scale(self) -> float:

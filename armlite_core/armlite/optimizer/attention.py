@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ class _Scores(NamedTuple):
 class _Operand(NamedTuple):
     """A query, key or value of `[..., tokens, size]`, as a transpose of the tensor that it comes from."""
 
+    tensor: Tensor
     source: Tensor
     permutation: tuple[int, ...]
 
@@ -65,11 +67,14 @@ def _attend(
     """Heads stay side by side in each token's row where they arrive so. Otherwise they count as part of the batch."""
     rank, leading = len(shape), shape[:-2]
     plain, by_token = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 3, rank - 1)
-    side_by_side = sum(part.moves(by_token) for part in parts) < sum(part.moves(plain) for part in parts)
+    readers = Counter(part.tensor for part in parts)
+    saved = {part.tensor for part in parts if part.moves(plain) and rewriter.uses(part.tensor) == readers[part.tensor]}
+    # Side by side, the result needs a transpose too, unless it cancels against the next one.
+    side_by_side = sum(part.moves(by_token) for part in parts) < len(saved)
     order, heads = (by_token, leading[-1]) if side_by_side else (plain, 1)
     batch = math.prod(leading) // heads
     inputs = []
-    for source, permutation in parts:
+    for _, source, permutation in parts:
         tokens, size = (source.info.sizes[axis] for axis in permutation[-2:])
         ordered = rewriter.transpose(source, [permutation[axis] for axis in order])
         inputs.append(rewriter.reshape(ordered, (batch, tokens, heads * size)))
@@ -108,7 +113,7 @@ def _scaled_product(rewriter: Rewriter, tensor: Tensor) -> _Scores | None:
 def _operand(rewriter: Rewriter, tensor: Tensor, *, swapped: bool) -> _Operand:
     found = rewriter.source(tensor, Transpose, sole=False)
     source, axes = (found[0].inputs[0], found[1].permutation) if found else (tensor, tuple(range(tensor.info.rank)))
-    return _Operand(source, (*axes[:-2], axes[-1], axes[-2]) if swapped else axes)
+    return _Operand(tensor, source, (*axes[:-2], axes[-1], axes[-2]) if swapped else axes)
 
 
 @rule(Attention)

@@ -47,7 +47,7 @@ def recognise_dynamic_range(rewriter: Rewriter, layer: Layer, op: Elementwise) -
 def _before_moves(rewriter: Rewriter, tensor: Tensor, *, sole: bool) -> tuple[Tensor, list[Descriptor]]:
     """What the tensor was before any reshapes and transposes, and those in their order."""
     moves: list[Descriptor] = []
-    while found := rewriter.source(tensor, Reshape, sole=sole) or rewriter.source(tensor, Transpose, sole=sole):
+    while (found := rewriter.source(tensor, Descriptor, sole=sole)) and isinstance(found[1], Reshape | Transpose):
         tensor = found[0].inputs[0]
         moves.insert(0, found[1])
     return tensor, moves

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from armlite.descriptor import Descriptor
 from armlite.graph import Graph, Layer
 from armlite.layers import Gather, Transpose
-from armlite.optimizer.movement import is_per_channel, merge_transposes, moves_data
+from armlite.optimizer.movement import can_be_reshaped, is_per_channel, merge_transposes, moves_data, wide_axes
 from armlite.optimizer.redundancy import merge_repeated_layers
 from armlite.optimizer.reordering import Order, Reordered, reordered
 from armlite.optimizer.rewriter import Rewriter, StandIns, rewrite, rule
@@ -90,7 +90,7 @@ class _Planner:
         if any(is_per_channel(tensor) or not tensor.info.ranked for tensor in layer.inputs + layer.outputs):
             return None
         rank = max(tensor.info.rank for tensor in _data(layer))
-        if any(tensor.info.rank < rank and (tensor.shape.count(None) > 1 or 0 in tensor.shape) for tensor in data):
+        if any(tensor.info.rank < rank and not can_be_reshaped(tensor) for tensor in data):
             return None
         plain = tuple(range(rank))
         orders = [(_bytes(tensor), self._order(tensor)) for tensor in data if tensor.info.rank == rank]
@@ -122,10 +122,10 @@ class _Planner:
         if tensor.value is None:
             root, permutation = self._view(tensor)
             wanted = permutation if order is None else tuple(permutation[axis] for axis in order)
-            self._wanted[root][_wide_axes(root, wanted)] += change
+            self._wanted[root][wide_axes(root.shape, wanted)] += change
 
     def _cost(self, root: Tensor) -> int:
-        made = _wide_axes(root, self._made.get(root) or tuple(range(root.info.rank)))
+        made = wide_axes(root.shape, self._made.get(root) or tuple(range(root.info.rank)))
         copies = sum(1 for order, count in self._wanted[root].items() if count and order != made)
         return copies and copies * _bytes(root)
 
@@ -168,11 +168,6 @@ def _between_transposes(rewriter: Rewriter, layer: Layer, move: Reordered) -> li
         outputs = rewriter.graph.apply_all(move.descriptor, *inputs)
     back = [move.writes.index(axis) for axis in range(len(move.writes))]
     return [rewriter.transpose(tensor, back) for tensor in outputs]
-
-
-def _wide_axes(tensor: Tensor, order: Order) -> Order:
-    shape = tensor.shape
-    return tuple(axis for axis in order if shape[axis] != 1)
 
 
 def _bytes(tensor: Tensor) -> int:

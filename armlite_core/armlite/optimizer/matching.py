@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from armlite.descriptor import Descriptor
 from armlite.graph import Layer
 from armlite.layers import Dequantize, Elementwise, Unary, numerics
 from armlite.layers.numerics import NO_CLAMP, Clamp
@@ -64,10 +65,11 @@ def scalar(tensor: Tensor, partner: Tensor) -> float | None:
 
 def operands(rewriter: Rewriter, tensor: Tensor, op: str, *, sole: bool = True) -> tuple[Tensor, ...] | None:
     """The inputs of the unclamped `Elementwise` or `Unary` layer with this `op` that makes a float32 tensor."""
-    found = rewriter.source(tensor, Elementwise, sole=sole) or rewriter.source(tensor, Unary, sole=sole)
-    if found is None or found[1].op != op or found[1].__dict__.get("clamp", NO_CLAMP) != NO_CLAMP:
-        return None
-    return found[0].inputs if is_float(tensor) and is_float(found[0].inputs[0]) else None
+    found = rewriter.source(tensor, Descriptor, sole=sole)
+    match found:
+        case (layer, Unary(op=name) | Elementwise(op=name, clamp=numerics.NO_CLAMP)) if name == op:
+            return layer.inputs if is_float(tensor) and is_float(layer.inputs[0]) else None
+    return None
 
 
 def either_way(pair: tuple[Tensor, ...] | None) -> list[tuple[Tensor, Tensor]]:

@@ -19,10 +19,19 @@ from armlite.tensor import Shape, Tensor
 WHOLE = (None, None, 1)
 
 
+def wide_axes(shape: Shape, order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis for axis in order if shape[axis] != 1)
+
+
 def moves_data(shape: Shape, permutation: Sequence[int]) -> bool:
     """Whether a transpose changes the order of the values in memory."""
-    wide = [axis for axis in permutation if shape[axis] != 1]
-    return wide != sorted(wide)
+    wide = wide_axes(shape, permutation)
+    return list(wide) != sorted(wide)
+
+
+def can_be_reshaped(tensor: Tensor) -> bool:
+    """Whether a `Reshape` can state the tensor's shape and quantisation."""
+    return tensor.shape.count(None) <= 1 and 0 not in tensor.shape and not is_per_channel(tensor)
 
 
 def is_per_channel(tensor: Tensor) -> bool:
@@ -31,17 +40,15 @@ def is_per_channel(tensor: Tensor) -> bool:
 
 @rule(Transpose)
 def merge_transposes(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
-    if found := rewriter.source(layer.inputs[0], Transpose, sole=False):
-        return rewriter.transpose(found[0].inputs[0], [found[1].permutation[axis] for axis in op.permutation])
-    return layer.inputs[0] if list(op.permutation) == sorted(op.permutation) else None
+    (x,) = layer.inputs
+    needless = rewriter.source(x, Transpose, sole=False) or list(op.permutation) == sorted(op.permutation)
+    return rewriter.transpose(x, op.permutation) if needless else None
 
 
 @rule(Transpose)
 def transpose_to_reshape(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
     (x,), (y,) = layer.inputs, layer.outputs
-    if moves_data(x.shape, op.permutation) or x.shape.count(None) > 1 or 0 in x.shape or is_per_channel(x):
-        return None
-    return rewriter.reshape(x, y.shape)
+    return rewriter.reshape(x, y.shape) if can_be_reshaped(y) and not moves_data(x.shape, op.permutation) else None
 
 
 @rule(Transpose)

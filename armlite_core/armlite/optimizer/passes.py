@@ -29,6 +29,7 @@ __all__ = ["remove_dead_layers", "tidy"]
 _CLEANING = (
     redundancy.fold_constants,
     redundancy.drop_identity,
+    redundancy.merge_bitcasts,
     movement.merge_transposes,
     movement.merge_reshapes,
     qdq.move_before_dequantize,
@@ -38,7 +39,7 @@ _CLEANING = (
 _SIMPLIFYING = (
     redundancy.drop_neutral_operand,
     redundancy.drop_implied_broadcast,
-    redundancy.merge_bitcasts,
+    qdq.label_before_moving,
     movement.gather_to_slice,
     movement.keep_reduced_axes,
     movement.transpose_before_padding,
@@ -52,6 +53,7 @@ _SIMPLIFYING = (
 """Rules that leave one spelling where there were several, so that later rules need know only that one."""
 
 _RECOGNISING = (
+    activations.recognise_power,
     activations.recognise_hard_sigmoid,
     activations.recognise_gated_activation,
     norms.recognise_normalization,
@@ -84,16 +86,23 @@ _FUSING = (
 
 def tidy(graph: Graph) -> Graph:
     """An equivalent graph that is cheaper to run. The one given is left as it is."""
+    positions = {layer.name: position for position, layer in enumerate(graph.layers)}
     graph = remove_dead_layers(graph)
     if graph.folding == "none" and not _is_settled(graph):
         graph = remove_dead_layers(graph.specialise({}))
     graph = merge_repeated_layers(rewrite(graph, *_CLEANING, *_SIMPLIFYING))
-    graph = cancel_transposes(graph)
-    graph = rewrite(graph, *_CLEANING, *_RECOGNISING)
-    graph = rewrite(graph, *_CLEANING, *_FUSING)
+    graph = _fuse(rewrite(cancel_transposes(graph), *_CLEANING, *_RECOGNISING))
+    if (reordered := cancel_transposes(graph)) is not graph:  # fused and integer layers change what is cheapest
+        graph = _fuse(reordered)
     graph = _fold_what_is_left(graph)
     survivors = {layer.name for layer in graph.layers}
-    return graph.with_layers(_with_true_origins(_with_tidy_bodies(layer), survivors) for layer in graph.layers)
+    return graph.with_layers(
+        _with_true_origins(_with_tidy_bodies(layer), survivors, positions) for layer in graph.layers
+    )
+
+
+def _fuse(graph: Graph) -> Graph:
+    return merge_repeated_layers(rewrite(graph, *_CLEANING, *_FUSING))
 
 
 def _is_settled(graph: Graph) -> bool:
@@ -123,8 +132,9 @@ def _with_tidy_bodies(layer: Layer) -> Layer:
     return dataclasses.replace(layer, descriptor=layer.descriptor.with_bodies(tidy))
 
 
-def _with_true_origins(layer: Layer, survivors: set[str]) -> Layer:
-    """An operator that lost only the transposes around it was not folded into its neighbour."""
-    if survivors.isdisjoint(layer.origins):
+def _with_true_origins(layer: Layer, survivors: set[str], positions: dict[str, int]) -> Layer:
+    """In the model's order, and without operators that lost only the transposes around them."""
+    if not layer.origins:
         return layer
-    return dataclasses.replace(layer, origins=tuple(name for name in layer.origins if name not in survivors))
+    folded = [name for name in layer.origins if name not in survivors]
+    return dataclasses.replace(layer, origins=tuple(sorted(folded, key=lambda name: positions.get(name, -1))))

@@ -23,6 +23,8 @@ from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 from armlite.tensor import Array, Tensor
 
 _ARITHMETIC = ("add", "sub", "mul", "maximum", "minimum")
+_BIAS_TOLERANCE = 1 / 16
+"""How far a bias may move, in steps of the output, when it is brought into the units and range of the sum."""
 
 
 def _stored(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
@@ -83,6 +85,28 @@ def _gather_per_channel(rewriter: Rewriter, stored: Tensor, op: layers.Gather, i
         if values.any():
             result = rewriter.apply(step, result, operand)
     return result
+
+
+@rule(layers.Bitcast)
+def label_before_moving(rewriter: Rewriter, layer: Layer, op: layers.Bitcast) -> StandIns:
+    """Plain bytes that are moved and then given a quantisation may as well have it first, where it often cancels."""
+    (x,), (y,) = layer.inputs, layer.outputs
+    found = rewriter.source(x, Descriptor)
+    if found is None or x.dtype != y.dtype or x.info.quantization or not numerics.is_8bit(y.info) or is_per_channel(y):
+        return None
+    before, move = found
+    match move:
+        case layers.Concat():
+            return rewriter.apply(move, *(rewriter.apply(op, tensor) for tensor in before.inputs))
+        case layers.Reshape() | layers.Transpose() | layers.Slice() | layers.Gather() | layers.Resize():
+            pass
+        case layers.Pad():
+            move = move.replace(value=int(move.fill(x.info)))
+        case Pooling(op="max", clamp=numerics.NO_CLAMP):
+            pass
+        case _:
+            return None
+    return rewriter.apply(move, rewriter.apply(op, before.inputs[0]), *before.inputs[1:])
 
 
 @rule(Quantize)
@@ -153,23 +177,29 @@ def _weighted(rewriter: Rewriter, layer: Layer, op: Weighted, y: Tensor) -> Tens
     assert weights.info.quantization
     if weights.info.quantization.axis not in (None, op.channel_axis):
         return None
-    room = 2**31 - _largest_step(x) * _largest_step(weights) * weights.info.size // max(y.shape[-1] or 1, 1)
-    if len(layer.inputs) == 2:
-        return rewriter.apply(op, x, weights, like=y) if room > 0 else None
-    bias = _integer_bias(rewriter, layer.inputs[2], x.info.scale * np.array(weights.info.quantization.scale), y, room)
-    return None if bias is None else rewriter.apply(op, x, weights, bias, like=y)
+    units = x.info.scale * np.array(weights.info.quantization.scale)
+    real = real_value(rewriter, layer.inputs[2]) if len(layer.inputs) == 3 else np.zeros(1)
+    if real is None or not weights.info.size:
+        return None
+    steps = np.rint(real / units)
+    room = _room_for_bias(x, weights, op.channel_axis, np.abs(steps).max())
+    steps = np.clip(steps, -room, room)
+    if not (np.all(room >= 0) and np.all(np.abs(steps * units - real) <= y.info.scale * _BIAS_TOLERANCE)):
+        return None
+    biases = [rewriter.graph.constant(steps.astype(np.int32), name=bias.name) for bias in layer.inputs[2:]]
+    return rewriter.apply(op, x, weights, *biases, like=y)
+
+
+def _room_for_bias(x: Tensor, weights: Tensor, channel_axis: int, wanted: float) -> Array:
+    """The largest bias with which an int32 sum cannot overflow. Weights are read only if their type leaves doubt."""
+    depth = weights.info.size // weights.info.sizes[channel_axis]
+    room = np.array(2**31 - 1 - _largest_step(x) * _largest_step(weights) * depth)
+    if room >= wanted or weights.value is None:
+        return room
+    others = tuple(axis for axis in range(weights.info.rank) if axis != channel_axis)
+    return np.asarray(2**31 - 1 - _largest_step(x) * np.abs(numerics.centred(weights.value, weights.info)).sum(others))
 
 
 def _largest_step(tensor: Tensor) -> int:
     bounds, zero_points = np.iinfo(tensor.dtype), numerics.parameters(tensor.info)[1]
     return int(max(bounds.max - zero_points.min(), zero_points.max() - bounds.min))
-
-
-def _integer_bias(rewriter: Rewriter, bias: Tensor, unit: Array, y: Tensor, room: int) -> Tensor | None:
-    """The bias in units of the sum, unless those are too coarse for it, or the sum could then overflow."""
-    if (real := real_value(rewriter, bias)) is None:
-        return None
-    steps = np.rint(real / unit)
-    if not (np.abs(steps) < room).all() or (np.abs(steps * unit - real) > y.info.scale / 4).any():
-        return None
-    return rewriter.graph.constant(steps.astype(np.int32), name=bias.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from armlite.descriptor import Descriptor
@@ -44,6 +45,7 @@ class Rewriter:
         self._uses = Counter([*(tensor for layer in old.layers for tensor in layer.inputs), *old.results])
         self._replaced: dict[Tensor, Tensor] = {}
         self._dead: set[Layer] = set()
+        self._absorbed: dict[Layer, list[str]] = {}
 
     def uses(self, tensor: Tensor) -> int:
         """How many times the tensor is read, by layers or as a result of the graph."""
@@ -70,9 +72,10 @@ class Rewriter:
         return self.apply(Reshape(shape=tuple(-1 if size is None else size for size in shape)), x)
 
     def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
-        if list(permutation) == sorted(permutation):
-            return x
-        return self.apply(Transpose(permutation=tuple(permutation)), x)
+        """`x` transposed, in one step with any transpose that makes it."""
+        if found := self.source(x, Transpose, sole=False):
+            x, permutation = found[0].inputs[0], [found[1].permutation[axis] for axis in permutation]
+        return x if list(permutation) == sorted(permutation) else self.apply(_transpose(tuple(permutation)), x)
 
     def run(self, attempts: dict[type[Descriptor], list[Attempt]], rules: Sequence[Rule]) -> Graph:
         graph, pending = self.graph, self._old.layers[::-1]
@@ -90,7 +93,7 @@ class Rewriter:
                 pending += reversed(added)
         if not self._replaced:
             return self._old
-        result = graph.with_layers(layer for layer in graph.layers if layer not in self._dead)
+        result = graph.with_layers(self._with_absorbed(layer) for layer in graph.layers if layer not in self._dead)
         result.folding = self._old.folding
         result.outputs = {name: self._current(tensor) for name, tensor in graph.outputs.items()}
         for state in result.states:
@@ -130,7 +133,15 @@ class Rewriter:
                 needed.append(new)
                 for tensor in new.inputs:
                     self._uses[tensor] += 1
-        return _with_ancestry(needed[::-1], self._release(layer)[::-1])
+        gone = [self._with_absorbed(dropped) for dropped in reversed(self._release(layer))]
+        if not needed and (survivor := self.graph.producer(stand_ins[0])):
+            self._absorbed.setdefault(survivor, []).extend(_names(gone))
+        return _with_ancestry(needed[::-1], gone)
+
+    def _with_absorbed(self, layer: Layer) -> Layer:
+        return (
+            _renamed(layer, layer.name, [*layer.origins, *self._absorbed[layer]]) if layer in self._absorbed else layer
+        )
 
     def _release(self, layer: Layer) -> list[Layer]:
         """Drop the layer, and whatever only it was using."""
@@ -166,9 +177,21 @@ def _with_ancestry(added: Sequence[Layer], gone: list[Layer]) -> list[Layer]:
     computing = [new for new in added if type(new.descriptor) not in (Reshape, Transpose)] or added
     named = []
     for new in added:
-        name, origins = forebears.get(new, new).name, [*forebears.get(new, new).origins]
-        if new is computing[-1]:
-            origins += [each for old in gone for each in (*old.origins, old.name)]
-        others = tuple(dict.fromkeys(each for each in origins if each != name))
-        named.append(Layer(name, new.descriptor, new.inputs, new.outputs, others))
+        forebear = forebears.get(new, new)
+        named.append(_renamed(new, forebear.name, [*forebear.origins, *_names(gone if new is computing[-1] else ())]))
     return named
+
+
+def _names(layers: Sequence[Layer]) -> list[str]:
+    return [name for layer in layers for name in (*layer.origins, layer.name)]
+
+
+def _renamed(layer: Layer, name: str, origins: Sequence[str]) -> Layer:
+    others = dict.fromkeys(origins)
+    others.pop(name, None)
+    return Layer(name, layer.descriptor, layer.inputs, layer.outputs, tuple(others))
+
+
+@lru_cache(maxsize=256)
+def _transpose(permutation: tuple[int, ...]) -> Transpose:
+    return Transpose(permutation=permutation)
