@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -128,6 +128,12 @@ class Operation:
 class Step:
     operation: Operation
     chunks: list[Chunk] = field(default_factory=list)
+
+
+def spans(start: int, stop: int, length: int) -> Iterator[tuple[int, int, int]]:
+    """Cut a range of items at multiples of `length`: the number of each stretch, and the range within it."""
+    for index in range(start // length, -(-stop // length)):
+        yield index, max(start - index * length, 0), min(stop - index * length, length)
 
 
 def padded(shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Array:

@@ -136,6 +136,10 @@ class Value:
         """`self * factor + addend`, fused where the CPU can. Plain `*` and `+` are never fused."""
         return self.intrinsic("fmuladd", factor, addend) if self.type.kind == "f" else self * factor + addend
 
+    def pinned(self, constraint: str) -> Value:
+        """The same value, in a register of this inline-assembly class. LLVM cannot move arithmetic across it."""
+        return self.code.emit(self.type, f'call {self.type} asm "", "={constraint},0"({self}) memory(none) nounwind')
+
     def to(self, element: Type) -> Value:
         """Convert each lane, as C does. A float must be in the range of an integer type that it goes to."""
         old, new = self.type, element.times(self.type.lanes)

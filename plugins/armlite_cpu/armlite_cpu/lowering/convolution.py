@@ -8,7 +8,9 @@ import numpy as np
 
 from armlite import layers
 from armlite.backends import Layer, derive
+from armlite.layers import Window
 from armlite_cpu.ir.types import F32
+from armlite_cpu.kernels.base import Always
 from armlite_cpu.kernels.patches import Patches
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.lowering.fusion import Epilogue
@@ -24,19 +26,42 @@ from armlite_cpu.lowering.weighted import (
     finish_sums,
     initial_sums,
 )
+from armlite_cpu.lowering.winograd import plan_winograd, winograd_operation
 from armlite_cpu.program import Chunk, Operation, constant
 
 
 @LAYERS.register(layers.FullyConnected, layers.Conv2d, layers.Conv3d, dtypes=WEIGHTED_TYPES, check=check_weighted)
 def lower_convolution(lowering: Lowering, layer: Layer) -> None:
-    descriptor, source, count = layer.descriptor, layer.inputs[0], math.prod(layer.outputs[0].info.sizes[:-1])
+    descriptor, count = layer.descriptor, math.prod(layer.outputs[0].info.sizes[:-1])
     window, groups = None, 1
     if isinstance(descriptor, layers.Conv2d | layers.Conv3d):
         window, groups = descriptor.window(layer.input_infos), descriptor.groups
         if window.input == window.output and set(window.kernel + window.strides) == {1}:
             window = None
     x = activations(lowering, layer, as_bytes=window is None and lowering.target.byte_dot(count, True).source.bits == 8)
-    packed, epilogue = _pack(lowering, layer, x, groups, count), Epilogue(lowering, layer)
+    epilogue = Epilogue(lowering, layer)
+    transformed = plan_winograd(lowering, layer, window, x) if window and groups == 1 else None
+    if window is None or transformed is None:
+        lowering.add(_direct(lowering, epilogue, window, groups, x))
+        return
+    quick = winograd_operation(lowering, epilogue, window, x, transformed)
+    if transformed.scheme.integer:
+        lowering.add(quick)
+        return
+    # Winograd's transforms would smear NaN and infinity, so a picture that has them is done again the direct way.
+    after = Operation(epilogue.layers, quick.kernel, 0, 0, lambda *_: None)
+    skip = Operation(epilogue.layers, quick.kernel, 1, 0, lambda chunk, *_: chunk.call(Always()), jump=after)
+    quick.jump = exact = _direct(lowering, epilogue.afresh(), window, groups, x)
+    exact.kernel = quick.kernel
+    for operation in (quick, skip, exact, after):
+        lowering.add(operation)
+
+
+def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, groups: int, x: Activations) -> Operation:
+    """Without a window, the input's pixels are the matrix's rows as they are."""
+    layer = epilogue.layers[0]
+    source, count = layer.inputs[0], math.prod(layer.outputs[0].info.sizes[:-1])
+    packed = _pack(lowering, layer, x, groups, count)
     panels, channels, itemsize = packed.panels, source.info.sizes[-1], x.type.itemsize
     seed = epilogue.draft.seed(F32 if panels.long_sums else panels.dot.sums)
     finish_sums(epilogue.draft, layer, x, seed, packed.largest_sum, packed.totals)
@@ -80,7 +105,7 @@ def lower_convolution(lowering: Lowering, layer: Layer) -> None:
         operation.rows = pixelwise_rows(
             lowering, source, epilogue.result, bound.output, count, compute, packed.data.nbytes
         )
-    lowering.add(operation)
+    return operation
 
 
 def _pack(lowering: Lowering, layer: Layer, x: Activations, groups: int, count: int) -> Packed:
@@ -89,7 +114,7 @@ def _pack(lowering: Lowering, layer: Layer, x: Activations, groups: int, count: 
     def make() -> Packed:
         matrix, initial = centred_weights(layer).reshape(weights.info.sizes[0], -1), initial_sums(layer)
         if x.type == F32:
-            return pack_floats(target, matrix, initial, groups, rows == 1)
+            return pack_floats(target, matrix, initial, groups, rows == 1, target.layer_dot())
         return pack_integers(target, matrix, initial, groups, x.type, x.zero_point, x.magnitude, rows)
 
     recipe = ("gemm", target.name, weights.info, groups, x.type, x.zero_point, x.magnitude, rows)

@@ -63,6 +63,11 @@ class BoundFormula:
         return [moved(self.output, self.formula.output), self.numbers, *operands]
 
 
+def plain_store(type: Type, output: Address, strides: tuple[int, ...]) -> BoundFormula:
+    """The formula that stores a kernel's values as they are."""
+    return BoundFormula(Formula((Node("seed", type),), (), Operand(type, strides)), output, output, ())
+
+
 def refusal(layer: Layer) -> str | None:
     """Why a layer cannot be part of a formula."""
     descriptor = layer.descriptor

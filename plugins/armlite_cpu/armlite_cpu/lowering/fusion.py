@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 
@@ -77,6 +78,12 @@ class Epilogue:
         self.draft = Expression()
         self.layers = (layer, *followers(lowering, layer, self._accepts))
         self.result = self.layers[-1].outputs[0]
+
+    def afresh(self) -> Epilogue:
+        """The same layers with an empty draft, for a second kernel that gives the same result."""
+        other = copy.copy(self)
+        other.draft = Expression()
+        return other
 
     def finish(self) -> BoundFormula:
         lowering = self._lowering

@@ -56,11 +56,13 @@ def choose_rows(panels: Panels, count: int) -> int:
     return min(range(tallest, 0, -1), key=cycles)
 
 
-def pack_floats(target: Target, weights: Array, initial: Array, groups: int = 1, single_row: bool = False) -> Packed:
+def pack_floats(
+    target: Target, weights: Array, initial: Array, groups: int = 1, single_row: bool = False, dot: Dot | None = None
+) -> Packed:
     """`weights` is `[groups * columns, depth]`."""
-    dot, columns = target.float_dot(), len(weights) // groups
+    dot, columns = dot or target.float_dot(), len(weights) // groups
     panels = Panels(dot, weights.shape[1], columns, choose_vectors(dot, columns, single_row))
-    data = _interleave(panels, weights, initial, groups)
+    data = interleave(panels, weights, initial, padded((groups, panels.nbytes), np.uint8))
     if dot.weight.bits == 32:  # denormal weights add nothing, and slow some CPUs down a hundredfold
         for start in range(0, data.size, 1 << 18):
             words = data.reshape(-1)[start : start + (1 << 18)].view(np.int32)
@@ -75,7 +77,7 @@ def pack_integers(
     low, high = int(weights.min()), int(weights.max())
     symmetric = low >= -128 and high <= 127
     dot = target.byte_dot(rows, symmetric) if magnitude == 255 and high - low <= 255 else target.wide_dot()
-    if dot.source.bits < source.bits:
+    if dot.source.bits < source.bits or low < dot.least_weight:
         dot = target.wide_dot()
     offset = 0 if symmetric or dot.weight.bits > 8 else -128 - low
     totals = weights.sum(axis=1, dtype=np.int64)
@@ -85,13 +87,14 @@ def pack_integers(
     columns = len(weights) // groups
     long_sums = magnitude > 255 and largest >= 2**31
     panels = Panels(dot, weights.shape[1], columns, choose_vectors(dot, columns, rows == 1), long_sums)
-    data = _interleave(panels, weights + np.int16(offset) if offset else weights, bias - zero_point * totals, groups)
+    data = padded((groups, panels.nbytes), np.uint8)
+    interleave(panels, weights + np.int16(offset) if offset else weights, bias - zero_point * totals, data)
     return Packed(panels, data, offset, totals, largest)
 
 
-def _interleave(panels: Panels, weights: Array, initial: Array, groups: int) -> Array:
+def interleave(panels: Panels, weights: Array, initial: Array, data: Array) -> Array:
+    """Fill `data`, which has a row of bytes for each group."""
     dot, depth = panels.dot, panels.steps * panels.dot.group
-    data = padded((groups, panels.nbytes), np.uint8)
     whole = panels.columns // panels.width * panels.width
     for group, output in enumerate(data):
         for start, stop, width in ((0, whole, panels.width), (whole, panels.columns, None)):

@@ -26,13 +26,16 @@ class Product:
     source_stride: int
     bound: BoundFormula
     count: int
+    is_heavy: bool = False
+    """Whether the weights come from further away than the core's own cache."""
+    group_pitch: int = 0
+    """The columns from one group's output to the next's, if that is more than it has."""
 
     def __post_init__(self) -> None:
         panels = self.packed.panels
         self.weights = constant(self.packed.data, copy=False)
         self.rows = choose_rows(panels, self.count)
-        self.is_heavy = panels.nbytes > self.target.cache_bytes // 4
-        """Whether the weights come from further away than the core's own cache."""
+        self.is_heavy |= panels.nbytes > self.target.cache_bytes // 4
         row_bytes = panels.depth * panels.dot.source.itemsize
         if self.is_heavy or panels.panel_bytes > _FIRST_LEVEL_BYTES:
             room = self.target.cache_bytes // 2
@@ -81,7 +84,7 @@ class Product:
             self.kernel(min(self.rows, count)),
             *(count, self.even_block(count), panels.start, panels.stop),
             *(source, self.weights + group * layout.nbytes, staging, self.packed.zero_point),
-            *self.bound.arguments(first, group * layout.columns),
+            *self.bound.arguments(first, group * (self.group_pitch or layout.columns)),
         )
 
 

@@ -1,0 +1,178 @@
+"""Running a 3x3 convolution through Winograd's transforms, where that is quicker."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from armlite.backends import Array, Layer, derive
+from armlite.layers import Window
+from armlite_cpu.ir.types import F32
+from armlite_cpu.kernels.base import ceil_div, round_up
+from armlite_cpu.kernels.gemm import Panels
+from armlite_cpu.kernels.winograd import Scheme, WinogradInput, WinogradOutput
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.expression import plain_store
+from armlite_cpu.lowering.fusion import Epilogue
+from armlite_cpu.lowering.packing import Packed, choose_vectors, interleave
+from armlite_cpu.lowering.product import Product
+from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums
+from armlite_cpu.program import Chunk, Operation, constant, padded
+from armlite_cpu.targets.base import Target
+from armlite_cpu.targets.dots import Dot
+
+# The points 5/8 and 3/2 round far less than the usual 1 and 2, which integers need.
+_FLOAT_SCHEMES = (Scheme((1,)), Scheme((0.625, 1.5)))
+_INTEGER_SCHEMES = (Scheme((1,), integer=True), Scheme((1, 2), integer=True))
+_MEMORY_BYTES_PER_CYCLE = 5
+_TRANSFORM_CYCLES = 4.5
+"""For each position of a tile and each vector of channels, going in or coming out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transformed:
+    scheme: Scheme
+    packed: Packed
+    bias: Array
+    largest_sum: float
+
+
+def plan_winograd(lowering: Lowering, layer: Layer, window: Window, x: Activations) -> Transformed | None:
+    """The transformed weights for the quickest scheme, or `None` if the direct way is best."""
+    target, floats = lowering.target, x.type == F32
+    if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)) or not (
+        floats or x.type.bits == 8
+    ):
+        return None
+    dot, (made, *_, taken) = target.float_dot() if floats else target.wide_dot(), layer.inputs[1].info.sizes
+    direct, batch = dot if floats else target.byte_dot(2, True), layer.outputs[0].info.sizes[0]
+    least = 0.85 * _product_cycles(target, direct, batch * math.prod(window.output), 9 * taken, made, 1)
+    costs = {
+        s: _cycles(target, dot, s, batch * math.prod(s.tiles(window)), taken, made)
+        for s in (_FLOAT_SCHEMES if floats else _INTEGER_SCHEMES)
+    }
+    for scheme in sorted((scheme for scheme in costs if costs[scheme] < least), key=costs.__getitem__):
+        if _suits(scheme, layer):
+            recipe = (scheme, target.name, layer.inputs[1].info, x.type, x.zero_point)
+            sources = [tensor.contents for tensor in layer.inputs[1:]]
+            transformed = derive(recipe, sources, lambda scheme=scheme: _transform(scheme, dot, layer, x))  # type: ignore[misc]
+            lowering.kept.append(transformed)
+            return transformed
+    return None
+
+
+def _product_cycles(target: Target, dot: Dot, rows: int, depth: int, columns: int, repeats: int) -> float:
+    vectors = choose_vectors(dot, columns)
+    height = min(dot.max_rows(vectors), rows)
+    tiles = repeats * ceil_div(rows, height) * ceil_div(columns, dot.lanes) / vectors
+    arithmetic = tiles * dot.cycles(height, vectors) * (depth / dot.group + 4)
+    weight_bytes = repeats * depth * columns * dot.weight.itemsize
+    waiting = weight_bytes / _MEMORY_BYTES_PER_CYCLE if weight_bytes > target.cache_bytes else 0
+    return max(arithmetic, waiting) + min(arithmetic, waiting) / 4
+
+
+def _cycles(target: Target, dot: Dot, scheme: Scheme, tiles: int, taken: int, made: int) -> float:
+    positions, vectors = scheme.span**2, ceil_div(taken, target.lanes) + ceil_div(made, target.lanes)
+    return _product_cycles(target, dot, tiles, taken, made, positions) + tiles * positions * vectors * _TRANSFORM_CYCLES
+
+
+def _suits(scheme: Scheme, layer: Layer) -> bool:
+    """Whether transformed integer weights fit 16 bits, and their scaled sums 32."""
+    if not scheme.integer:
+        return True
+    weights = centred_weights(layer).reshape(layer.inputs[1].info.sizes[0], -1)
+    growth = np.abs(scheme.weight_matrix()).sum(axis=1).max() ** 2
+    one_sided = (np.abs(weights).sum(axis=1) + np.abs(weights.sum(axis=1))).max() // 2
+    reach = 255 * one_sided * (scheme.scale**2 & -(scheme.scale**2))
+    return bool(int(np.abs(weights).max()) * growth < 2**15 and reach < 2**31)
+
+
+def _transform(scheme: Scheme, dot: Dot, layer: Layer, x: Activations) -> Transformed:
+    weights, bias, matrix = centred_weights(layer), initial_sums(layer), scheme.weight_matrix().astype(np.float32)
+    (made, *_, taken), largest = weights.shape, 0.0
+    if scheme.integer:
+        largest = float((np.abs(weights).sum(axis=(1, 2, 3)) * 255.0 + np.abs(bias)).max())
+        bias = (bias - x.zero_point * weights.sum(axis=(1, 2, 3), dtype=np.int64)).astype(np.int32)
+    # Whole vectors of columns leave no lane of the products unwritten.
+    columns = round_up(made, dot.lanes)
+    panels, taps = Panels(dot, taken, columns, choose_vectors(dot, columns)), np.zeros((9, columns, taken), np.float32)
+    taps[:, :made] = weights.reshape(made, 9, taken).swapaxes(0, 1)
+    taps[np.abs(taps) < 2.0**-100] = 0  # or the transform would make denormals
+    data = padded((scheme.span, scheme.span, panels.nbytes), np.uint8)
+    for row, factors in zip(data, matrix):
+        values = np.kron(factors, matrix) @ taps.reshape(9, -1)
+        interleave(panels, values.reshape(-1, taken), np.zeros(scheme.span * columns), row)
+    return Transformed(scheme, Packed(panels, data.reshape(-1, panels.nbytes)), bias, largest)
+
+
+def winograd_operation(
+    lowering: Lowering, epilogue: Epilogue, window: Window, x: Activations, weights: Transformed
+) -> Operation:
+    target, layer, scheme, panels = lowering.target, epilogue.layers[0], weights.scheme, weights.packed.panels
+    dot, draft, positions, (batch, *_, made) = panels.dot, epilogue.draft, scheme.span**2, layer.outputs[0].info.sizes
+    sums = draft.apply("add", draft.seed(dot.sums), draft.table(weights.bias))
+    finish_sums(draft, layer, x, sums, weights.largest_sum)
+    bound, tiles = epilogue.finish(), batch * math.prod(scheme.tiles(window))
+    in_pitch, out_pitch = _pitch(panels.depth, dot.source.itemsize), _pitch(panels.columns, 4)
+    spread = WinogradInput(scheme, window, panels.depth, x.type, in_pitch)
+    collect = WinogradOutput(scheme, window, made, out_pitch, bound.formula)
+    padding = constant(np.full(panels.depth, x.zero_point, x.type.dtype))
+    tile_bytes = positions * in_pitch * dot.source.itemsize, positions * out_pitch * 4
+    # Each block reads all the weights, so it is as large as the cache allows, and larger if they are many.
+    is_heavy = weights.packed.data.nbytes > target.cache_bytes // 2
+    most = max(
+        target.cache_bytes // 2 // sum(tile_bytes), 64 if weights.packed.data.nbytes > 4 * target.cache_bytes else 24
+    )
+
+    def compute(chunk: Chunk, start: int, stop: int, columns: range = range(panels.count)) -> None:
+        blocks = ceil_div(stop - start, most)
+        inputs, products = chunk.local(*(size * min(most, stop - start) for size in tile_bytes))
+        stored = plain_store(dot.sums, products, (positions * out_pitch, 1))
+        height = dot.max_rows(panels.vectors)
+        block = min(round_up(ceil_div(stop - start, blocks), height), most, stop - start)
+        product = Product(target, weights.packed, dot.source, positions * in_pitch, stored, block, is_heavy, out_pitch)
+        for first in range(start, stop, block):
+            end = min(first + block, stop)
+            chunk.call(spread, first, end, x.address, padding, inputs)
+            for position in range(positions):
+                product.call(
+                    chunk, inputs + position * in_pitch * dot.source.itemsize, inputs, 0, end - first, columns, position
+                )
+            chunk.call(
+                collect,
+                first,
+                end,
+                columns.start * panels.width,
+                min(columns.stop * panels.width, made),
+                products,
+                *bound.arguments(),
+            )
+
+    name, cycles = (
+        f"winograd {scheme.size}x{scheme.size} {dot.name}",
+        _cycles(target, dot, scheme, tiles, panels.depth, made),
+    )
+    if tiles < 16 * lowering.threads and panels.count >= 2 * lowering.threads:
+        return Operation(
+            epilogue.layers,
+            name,
+            panels.count,
+            cycles,
+            lambda chunk, a, b: compute(chunk, 0, tiles, range(a, b)),
+            shares_per_thread=1,
+        )
+    return Operation(
+        epilogue.layers,
+        name,
+        tiles,
+        cycles,
+        compute,
+        shares_per_thread=max(min(tiles // (most * lowering.threads), 4), 1),
+    )
+
+
+def _pitch(channels: int, itemsize: int) -> int:
+    """An odd number of cache lines, so that a tile's positions fall into different sets of the cache."""
+    return (ceil_div(channels * itemsize, 64) | 1) * 64 // itemsize
