@@ -15,6 +15,7 @@ from armlite_cpu.kernels.base import floor_power
 from armlite_cpu.kernels.movement import Axis, CopyTiles, Move, TransposeTiles
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.program import Address, Chunk, Operation
+from armlite_cpu.targets.base import Target
 
 _SHARES = 256
 _TILE_VECTORS = 8
@@ -60,7 +61,7 @@ def rearranged(
 def add_copies(lowering: Lowering, layer: Layer, name: str, copies: Iterable[Copy]) -> None:
     """One operation for copies whose outputs do not overlap. A share is the same fraction of each."""
     planned = [
-        (copy, plan_copy(tuple(copy.axes), copy.itemsize, lowering.target.vector_bytes))
+        (copy, _plan(tuple(copy.axes), copy.itemsize, lowering.target.vector_bytes))
         for copy in copies
         if all(axis.size for axis in copy.axes)
     ]
@@ -71,6 +72,11 @@ def add_copies(lowering: Lowering, layer: Layer, name: str, copies: Iterable[Cop
 
     if planned:
         lowering.add(Operation((layer,), name, _SHARES, sum(plan.cycles for _, plan in planned), emit))
+
+
+def call_copy(chunk: Chunk, target: Target, copy: Copy) -> None:
+    """Make one whole copy as part of another operation."""
+    _call_share(chunk, copy, _plan(tuple(copy.axes), copy.itemsize, target.vector_bytes), 0, _SHARES)
 
 
 def _call_share(chunk: Chunk, copy: Copy, plan: Plan, start: int, stop: int) -> None:
@@ -86,7 +92,7 @@ def _call_share(chunk: Chunk, copy: Copy, plan: Plan, start: int, stop: int) -> 
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_copy(given: tuple[Axis, ...], itemsize: int, vector_bytes: int) -> Plan:
+def _plan(given: tuple[Axis, ...], itemsize: int, vector_bytes: int) -> Plan:
     unit, axes = _simplified(given, itemsize)
     element, wide = Type("u", 8 * unit), vector_bytes // unit
     run = axes[0].size * unit if axes and axes[0][1:] == (1, 1) else unit

@@ -1,0 +1,139 @@
+"""Kernels that scale each line by a statistic of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from armlite_cpu.ir import functions
+from armlite_cpu.ir.builder import Builder
+from armlite_cpu.ir.types import F32, F64, I32, I64, U8, Type
+from armlite_cpu.ir.values import Pointer, Value, vector
+from armlite_cpu.kernels.lines import LineKernel, Lines, extreme_of, quantized
+from armlite_cpu.targets.base import Target
+
+
+class Formats:
+    """Converts a kernel's source and output, given the scale and the zero point of each, as four float32."""
+
+    def __init__(self, kernel: LineKernel, numbers: Pointer) -> None:
+        self._output = kernel.output
+        self._scale, self._zero_point, *self._result = ((numbers + index).load() for index in range(4))
+
+    def real(self, stored: Value) -> Value:
+        return stored if stored.type.kind == "f" else (stored.to(F32) - self._zero_point) * self._scale
+
+    def stored(self, real: Value) -> Value:
+        if self._output.kind == "f":
+            return real
+        scale, zero_point = (number.to(real.type.element) for number in self._result)
+        return quantized(real / scale, zero_point, self._output)
+
+
+@dataclass(frozen=True)
+class SoftmaxLines(LineKernel):
+    """Its own arguments are the `Formats` followed by beta, and local memory for an item's values as float32."""
+
+    log: bool
+
+    def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
+        numbers, local = b.pointer(F32), b.pointer(F32)
+        formats, beta = Formats(self, numbers), (numbers + 4).load()
+        lowest = b.constant(self.source, extreme_of(target, "max", self.source)[1])
+
+        def compute(lines: Lines) -> None:
+            # A NaN need not win here, as it spoils the total anyway.
+            peak = formats.real(lines.extreme(lambda at: lines.load(source, at), Value.max, lowest))
+
+            def weight(position: Value) -> Value:
+                shifted = (formats.real(lines.load(source, position)) - peak) * beta
+                power = functions.exp_of_negative(shifted)
+                lines.staged(local, position).store(shifted if self.log else power)
+                return power
+
+            total = lines.total(weight, F32)
+            term = functions.log(total) if self.log else 1.0 / total
+            with lines.positions() as position:
+                staged = lines.staged(local, position).load(self.walk.width)
+                lines.at(output, position).store(formats.stored(staged - term if self.log else staged * term))
+
+        return compute
+
+
+@dataclass(frozen=True)
+class TableSoftmaxLines(LineKernel):
+    """The 8-bit softmax. Its own arguments are the table, the float32 multiplier and zero point, and local memory."""
+
+    sums: Type
+
+    def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
+        table, numbers, local = b.pointer(I32), b.pointer(F32), b.pointer(I32)
+        multiplier, zero_point, width = numbers.load(), (numbers + 1).load(), self.walk.width
+        lowest = b.constant(self.source, extreme_of(target, "max", self.source)[1])
+
+        def compute(lines: Lines) -> None:
+            peak = lines.extreme(lambda at: lines.load(source, at), Value.max, lowest)
+
+            def weight(position: Value) -> Value:
+                below = (peak - lines.load(source, position)).to(U8)
+                weights = vector([(table + below.lane(lane)).load() for lane in range(width)])
+                lines.staged(local, position).store(weights)
+                return weights.to(self.sums)
+
+            total = lines.total(weight, self.sums).to(I64)
+            factor = (total.like(2**62) // total).to(F32) * multiplier
+            with lines.positions() as position:
+                steps = lines.staged(local, position).load(width).to(F32) * factor
+                lines.at(output, position).store(quantized(steps, zero_point, self.output))
+
+        return compute
+
+
+@dataclass(frozen=True)
+class NormalizeLines(LineKernel):
+    """Its own arguments are the `Formats`, epsilon as float64, and `operands` float32 vectors: a scale and an offset.
+
+    Those run the way that the lanes do. An 8-bit result takes the reference's own steps, in float64.
+    """
+
+    op: str
+    operands: int
+
+    def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
+        type = F64 if self.output.bits == 8 else F32
+        formats, epsilon = Formats(self, b.pointer(F32)), b.pointer(F64).load().to(type)
+        operands = [b.pointer(F32) for _ in range(self.operands)]
+
+        def compute(lines: Lines) -> None:
+            def real(position: Value) -> Value:
+                return formats.real(lines.load(source, position)).to(type)
+
+            def square(position: Value) -> Value:
+                x = centred(position)
+                return x * x
+
+            count = lines.length.to(type)
+            centred = self._centred(b, lines, real, count) if self.op == "layer" else real
+            squares = lines.total(square, type)
+            if self.op == "l2":
+                size = squares.intrinsic("sqrt").max(epsilon)
+            else:
+                size = (squares / count + epsilon).intrinsic("sqrt")
+            factor = 1.0 / size
+            with lines.positions() as position:
+                x = centred(position) * factor if type == F32 else centred(position) / size
+                for combine, operand in zip((Value.__mul__, Value.__add__), operands):
+                    own = operand + (position if self.walk.along else lines.column)
+                    x = combine(x, own.load(self.walk.width).to(type))
+                lines.at(output, position).store(formats.stored(x))
+
+        return compute
+
+    def _centred(
+        self, b: Builder, lines: Lines, real: Callable[[Value], Value], count: Value
+    ) -> Callable[[Value], Value]:
+        """Values less their mean. Counting from the first keeps a mean far above their spread from drowning them."""
+        origin = real(b.index(0))
+        origin = origin.like(0) if count.type == F64 else origin.lane(0) if self.walk.along else origin
+        mean = lines.total(lambda at: real(at) - origin, count.type) / count
+        return lambda at: real(at) - origin - mean

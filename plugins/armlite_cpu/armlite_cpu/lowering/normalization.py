@@ -1,0 +1,108 @@
+"""Softmax, and the normalisations."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import numpy as np
+
+from armlite import Tensor, TensorInfo, layers
+from armlite.backends import Graph, Layer
+from armlite.layers import numerics
+from armlite_cpu.ir.types import I32, I64
+from armlite_cpu.kernels.normalization import NormalizeLines, SoftmaxLines, TableSoftmaxLines
+from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.lines import Extent, LineWork, add_lines, axes_last, extent_of
+from armlite_cpu.lowering.rewriting import lower_as
+from armlite_cpu.program import Address, constant
+
+_TYPES = ("float32", "int8", "uint8", "int16")
+
+
+def _formats(source: TensorInfo, output: TensorInfo, *more: float) -> Address:
+    with np.errstate(over="ignore"):
+        return constant(np.array([source.scale, source.zero_point, output.scale, output.zero_point, *more], np.float32))
+
+
+def _check_softmax(layer: Layer) -> str | None:
+    descriptor = layer.descriptor
+    assert isinstance(descriptor, layers.Softmax)
+    if numerics.is_8bit(layer.outputs[0].info) and (descriptor.log or not numerics.is_8bit(layer.inputs[0].info)):
+        return "its 8-bit result depends on how NumPy rounds exp"
+    return None
+
+
+@LAYERS.register(layers.Softmax, dtypes=_TYPES, check=_check_softmax)
+def lower_softmax(lowering: Lowering, layer: Layer) -> None:
+    descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
+    assert isinstance(descriptor, layers.Softmax)
+    extent, lanes = extent_of(source.sizes, [descriptor.axis]), lowering.target.lanes
+    assert extent
+    if numerics.is_8bit(source) and not descriptor.log:
+        numbers = np.array([descriptor.multiplier(output), output.zero_point], np.float32)
+        by_table = partial(TableSoftmaxLines, sums=I32 if extent.length < 256 else I64)
+        arguments = constant(descriptor.table(source)), constant(numbers)
+        work = LineWork("softmax", extent, by_table, arguments, lanes, 3, short=lanes, stages=True)
+    else:
+        kernel, formats = partial(SoftmaxLines, log=descriptor.log), _formats(source, output, descriptor.beta)
+        work = LineWork("softmax", extent, kernel, [formats], 2 * lanes, 12 / lanes, short=4 * lanes, stages=True)
+    add_lines(lowering, layer, work)
+
+
+def _lane_shape(layer: Layer) -> tuple[Extent, tuple[int, ...]] | None:
+    """The lines, and the trailing sizes that lanes run over, if the scale and the offset vary only with those."""
+    descriptor, sizes = layer.descriptor, layer.inputs[0].info.sizes
+    assert isinstance(descriptor, layers.Normalize)
+    if (extent := extent_of(sizes, descriptor.axes)) is None:
+        return None
+    count = extent.length if extent.inner == 1 else extent.inner
+    shape = next(sizes[axis:] for axis in range(len(sizes) + 1) if math.prod(sizes[axis:]) == count)
+    for operand in layer.inputs[1:]:
+        if math.prod(operand.info.sizes[: -len(shape) or None]) > 1:
+            return None
+        if operand.value is None and (operand.info.size != count or operand.dtype != np.float32):
+            return None
+    return extent, shape
+
+
+def _check_normalize(layer: Layer) -> str | None:
+    if all(tensor.dtype == np.float32 for tensor in layer.inputs):
+        return None
+    if any(tensor.dtype == np.float64 for tensor in layer.inputs) or not layer.outputs[0].info.size:
+        return "no kernel for a float64 operand or an empty input"
+    return None if _lane_shape(layer) else "only float32 has a kernel for these axes and operands"
+
+
+@LAYERS.register(layers.Normalize, dtypes=_TYPES, check=_check_normalize)
+def lower_normalize(lowering: Lowering, layer: Layer) -> None:
+    descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
+    assert isinstance(descriptor, layers.Normalize)
+    if (found := _lane_shape(layer)) is None:
+        lower_as(lowering, layer, partial(_normalize_in_steps, descriptor))
+        return
+    extent, shape = found
+
+    def spread(operand: Tensor) -> Address:
+        if operand.value is None:
+            return lowering.address(operand)
+        real = numerics.to_real(operand.value, operand.info)
+        return constant(np.broadcast_to(real, np.broadcast_shapes(real.shape, shape)))
+
+    arguments = _formats(source, output), constant(np.array([descriptor.epsilon])), *map(spread, layer.inputs[1:])
+    kernel = partial(NormalizeLines, op=descriptor.op, operands=len(layer.inputs) - 1)
+    lanes = lowering.target.lanes * (1 if numerics.is_8bit(output) else 4)
+    add_lines(lowering, layer, LineWork("normalize", extent, kernel, arguments, lanes, 16 / lanes))
+
+
+def _normalize_in_steps(descriptor: layers.Normalize, graph: Graph, x: Tensor, *operands: Tensor) -> Tensor:
+    if extent_of(x.info.sizes, descriptor.axes):
+        x = graph.apply(descriptor, x)
+    else:
+        order = axes_last(x.info.rank, descriptor.axes)
+        x = graph.apply(layers.Transpose(permutation=order), x)
+        x = graph.apply(descriptor.replace(axes=tuple(range(-len(descriptor.axes), 0))), x)
+        x = graph.apply(layers.Transpose(permutation=tuple(map(order.index, range(len(order))))), x)
+    for step, operand in zip((layers.Elementwise(op="mul"), layers.Elementwise(op="add")), operands):
+        x = graph.apply(step, x, operand)
+    return x

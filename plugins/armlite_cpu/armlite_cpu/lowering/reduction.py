@@ -1,0 +1,67 @@
+"""Layers that collapse axes."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from armlite import Tensor, layers
+from armlite.backends import Graph, Layer
+from armlite.layers import numerics
+from armlite_cpu.ir.types import F32, F64, I32, I64, Type
+from armlite_cpu.kernels.reduction import FindExtreme, ReduceLines
+from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.lines import LineWork, add_lines, axes_last, extent_of, refuse_empty
+from armlite_cpu.lowering.rewriting import lower_as
+from armlite_cpu.program import constant
+
+_TYPES = ("float32", "bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+
+
+def _check_reduce(layer: Layer) -> str | None:
+    descriptor, infos = layer.descriptor, (layer.inputs[0].info, layer.outputs[0].info)
+    assert isinstance(descriptor, layers.Reduce)
+    if infos[0].quantization and (descriptor.op == "prod" or max(info.dtype.itemsize for info in infos) > 2):
+        return f"no kernel for {descriptor.label} of quantised {infos[0].dtype}"
+    return refuse_empty(layer)
+
+
+@LAYERS.register(layers.Reduce, dtypes=_TYPES, check=_check_reduce)
+def lower_reduce(lowering: Lowering, layer: Layer) -> None:
+    descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
+    assert isinstance(descriptor, layers.Reduce)
+    if (extent := extent_of(source.sizes, descriptor.axes)) is None:
+
+        def build(graph: Graph, x: Tensor) -> Tensor:
+            moved = graph.apply(layers.Transpose(permutation=axes_last(source.rank, descriptor.axes)), x)
+            trailing = descriptor.replace(axes=tuple(range(-len(descriptor.axes), 0)))
+            return graph.apply(trailing, moved, output=output.replace(ranked=False))
+
+        lower_as(lowering, layer, build)
+        return
+    op = {"any": "max", "all": "min"}.get(descriptor.op, descriptor.op)
+    sums, terms = Type.of(source.dtype), 1 if op in ("max", "min") else extent.length
+    if source.quantization:
+        sums = I32 if terms << sums.bits < 1 << 31 else I64
+    elif op not in ("max", "min"):
+        sums = F32 if sums == F32 and op != "prod" else F64 if sums.kind == "f" else Type(sums.kind, 64)
+    factor = descriptor.multiplier(source, output) if terms > 1 else numerics.multiplier(source.scale / output.scale)
+    arguments = terms * source.zero_point, constant(np.array([factor, output.zero_point], np.float32))
+    kernel = partial(ReduceLines, op=op, sums=sums, requantizes=source.quantization is not None)
+    lanes = lowering.target.lanes * (4 if sums.bits <= 32 else 2)
+    add_lines(lowering, layer, LineWork("reduce", extent, kernel, arguments, lanes, 0.2, short=lanes // 2))
+
+
+@LAYERS.register(layers.ArgReduce, dtypes=_TYPES)
+def lower_arg_reduce(lowering: Lowering, layer: Layer) -> None:
+    descriptor, source = layer.descriptor, layer.inputs[0].info
+    assert isinstance(descriptor, layers.ArgReduce)
+    extent = extent_of(source.sizes, [descriptor.axis])
+    assert extent
+    counter = Type("u", 8 * max(source.dtype.itemsize, np.min_scalar_type(extent.length - 1).itemsize))
+    kernel = partial(FindExtreme, op=descriptor.op, last=descriptor.last, counter=counter)
+    lanes = min(4 * lowering.target.vector_bytes // counter.itemsize, 64)
+    add_lines(
+        lowering, layer, LineWork("arg reduce", extent, kernel, (), lanes, 0.1 + 0.1 * counter.itemsize, short=64)
+    )
