@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Self
 
@@ -16,6 +18,9 @@ from armlite.layers.checks import product, require_alike
 from armlite.tensor import Array, Size, Tensor, TensorInfo
 
 Runner = Callable[..., Arrays]
+
+# Nested loops share one count, or each level would multiply the limit.
+_turns: ContextVar[Iterator[int] | None] = ContextVar("turns", default=None)
 
 
 class ControlFlow(Descriptor):
@@ -122,15 +127,19 @@ class While(ControlFlow):
 
     def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
         condition, body = runners
-        values, count, turns = list(arrays), self.carried, 0
+        values, count = list(arrays), self.carried
         stacks = [_Stack(tensor.info) for tensor in self.body.results[count:]]
-        while condition(*values)[0].all():
-            turns += 1
-            limits.check("loop_iterations", turns, "the loop")
-            results = body(*values)
-            values[:count] = results[:count]
-            for stack, item in zip(stacks, results[count:]):
-                stack.push(item)
+        turns = _turns.get() or itertools.count(1)
+        outer = _turns.set(turns)
+        try:
+            while condition(*values)[0].all():
+                limits.check("loop_iterations", next(turns), "the loop")
+                results = body(*values)
+                values[:count] = results[:count]
+                for stack, item in zip(stacks, results[count:]):
+                    stack.push(item)
+        finally:
+            _turns.reset(outer)
         return [*values[:count], *(stack.whole() for stack in stacks)]
 
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from armlite._limits import limits
+from armlite._limits import STEP_OPERATIONS, limits
 from armlite.descriptor import Infos
 from armlite.errors import require
 from armlite.layers.checks import common_size, require_rank
@@ -16,7 +16,14 @@ from armlite.layers.window import Positive, Sliding, Window
 from armlite.tensor import Array, Shape, Size, TensorInfo
 
 
-class Convolution(Weighted, Sliding):
+class Filtering(Weighted, Sliding):
+    """The kernel is the inner axes of the weights."""
+
+    def operations(self, inputs: Infos, outputs: Infos) -> int:
+        return max(self.macs(inputs, outputs), math.prod(inputs[1].sizes[1:-1]) * STEP_OPERATIONS)
+
+
+class Convolution(Filtering):
     """Weights are `[outputs, *kernel, inputs / groups]`."""
 
     groups: Positive = 1
@@ -51,7 +58,7 @@ class Conv3d(Convolution):
     dimensions = 3
 
 
-class DepthwiseConv2d(Weighted, Sliding):
+class DepthwiseConv2d(Filtering):
     """Weights are `[1, height, width, inputs * multiplier]`; output `c * multiplier + m` reads input `c`."""
 
     dimensions = 2
@@ -80,7 +87,7 @@ class DepthwiseConv2d(Weighted, Sliding):
         return outputs[0].size * math.prod(inputs[1].sizes[1:3])
 
 
-class TransposeConvolution(Weighted, Sliding):
+class TransposeConvolution(Filtering):
     """Input position `i` adds tap `k` to output position `i * stride + k * dilation - padding_before`.
 
     Weights are `[outputs, *kernel, inputs / groups]`. The padding is cropped from the result, and `output_padding`

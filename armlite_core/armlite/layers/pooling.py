@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Literal
 
 import numpy as np
 
+from armlite._limits import STEP_OPERATIONS
 from armlite.descriptor import Arrays, Infos
 from armlite.errors import require
 from armlite.layers import numerics
@@ -42,6 +44,10 @@ class Pooling(Sliding):
 
     def window(self, inputs: Infos) -> Window:
         return self.window_over(inputs[0].sizes[1:-1], self.kernel, self.ceil_mode)
+
+    def operations(self, inputs: Infos, outputs: Infos) -> int:
+        per_tap = outputs[0].size * 16  # a pass over memory is that much slower than a matrix product
+        return math.prod(self.kernel) * max(per_tap, STEP_OPERATIONS)
 
     def counts(self, inputs: Infos) -> Array:
         """What an average divides by, for each spatial position of the output."""

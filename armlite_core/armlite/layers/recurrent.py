@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import numpy as np
 from pydantic import Field
 
+from armlite._limits import STEP_OPERATIONS
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, require
 from armlite.frozen import Frozen
@@ -128,6 +129,10 @@ class Recurrent(Descriptor):
     def macs(self, inputs: Infos, outputs: Infos) -> int:
         matrices = [info for role, info in self.named(inputs).items() if role in ("weights", "recurrent", "projection")]
         return inputs[0].sizes[0] * inputs[0].sizes[1] * sum(info.size for info in matrices)
+
+    def operations(self, inputs: Infos, outputs: Infos) -> int:
+        steps = inputs[0].sizes[0 if self.time_major else 1]
+        return max(self.macs(inputs, outputs), steps * 8 * self.gates * STEP_OPERATIONS)
 
     def product(self, matrix: Array, info: TensorInfo) -> Callable[[Array], Array]:
         """The function `rows @ matrix.T`."""
