@@ -166,3 +166,15 @@ def test_plans_share_one_copy_of_scaled_weights():
     y = n.mul(n.fully_connected(n.x, n.floats(100, 100)), n.floats(100))
     first, second = n.tidied(y), n.tidied()
     assert np.shares_memory(first.layers[0].inputs[1].value, second.layers[0].inputs[1].value)
+
+
+def test_batch_norm_with_nothing_to_fold_into_is_one_scale_and_one_offset():
+    n = Sketch((2, 5, 3))
+    y = n.add(n.mul(n.binary("div", n.sub(n.x, n.floats(3)), n.floats(3)), n.floats(3)), n.floats(3))
+    assert n.becomes(n.relu(y)) == ["Elementwise(mul)", "Elementwise(add)"]
+
+
+def test_rounding_by_a_large_offset_is_kept():
+    n = Sketch((20, 3))
+    y = n.sub(n.add(n.fully_connected(n.x, n.floats(4, 3)), 1.5 * 2**23), 1.5 * 2**23)
+    assert len(n.becomes(n.mul(y, 2), exact=True)) == 4

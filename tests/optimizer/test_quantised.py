@@ -176,3 +176,17 @@ def test_near_misses_keep_their_dynamic_quantisation(case):
     scales = -0.01 if case == "negative scale" else 0.01
     y = dynamically(n, lambda x: n.fully_connected(x, n.bytes((4, 6), 1)), scales, quantizer.get(case, own))
     assert "DynamicQuantize" in n.becomes(y)
+
+
+def test_a_bias_that_is_added_to_the_integer_sums():
+    n = Sketch((2, 3, 5, 4))
+    quantizer = n.apply_all(layers.DynamicQuantize(), n.planar_conv(n.x))
+    steps = n.unary("floor", n.binary("div", n.floats(4, 1, 1), n.mul(quantizer[1], 0.01)))
+
+    def convolve(x):
+        sums = n.transpose(n.conv2d(n.transpose(x, TO_LAST), n.bytes((4, 1, 1, 4), 1)), TO_FIRST)
+        return n.add(sums, n.apply(layers.Cast(dtype="int32"), steps))
+
+    graph = n.tidied(dynamically(n, convolve, 0.01, quantizer))
+    assert [layer.inputs[0].dtype for layer in graph.layers if layer.type == "Conv2d"] == [np.float32] * 2
+    assert labels(graph).count("Transpose") == 2

@@ -44,6 +44,34 @@ def recognise_dynamic_range(rewriter: Rewriter, layer: Layer, op: Elementwise) -
     return None
 
 
+@rule(Elementwise)
+def separate_integer_bias(rewriter: Rewriter, layer: Layer, op: Elementwise) -> StandIns:
+    """Some quantisers add the bias to the integer sums. Scaled by itself, it lets the product be recognised."""
+    for total, factor in either_way(layer.inputs) if op.op == "mul" and is_float(layer.outputs[0]) else ():
+        cast = rewriter.source(total, Cast)
+        add = rewriter.source(cast[0].inputs[0], Elementwise) if cast else None
+        if cast is None or add is None or add[1] != Elementwise(op="add") or add[0].outputs[0].info.quantization:
+            continue
+        for sums, bias in either_way(add[0].inputs):
+            product = rewriter.source(_before_moves(rewriter, sums, sole=True)[0], Weighted)
+            if product and _quantizer(rewriter, _before_moves(rewriter, product[0].inputs[0], sole=False)[0]):
+                terms = [
+                    rewriter.apply(Elementwise(op="mul"), rewriter.apply(cast[1], t), factor) for t in (sums, bias)
+                ]
+                return rewriter.apply(Elementwise(op="add", clamp=op.clamp), *terms)
+    return None
+
+
+@rule(DynamicQuantize)
+def find_range_before_moving(rewriter: Rewriter, layer: Layer, op: DynamicQuantize) -> StandIns:
+    """Where only the scale is still used, the order of the values does not matter."""
+    x, moves = _before_moves(rewriter, layer.inputs[0], sole=False)
+    if rewriter.uses(layer.outputs[0]) or not moves:
+        return None
+    values, *parameters = rewriter.graph.apply_all(op, x)
+    return [_moved(rewriter, values, moves), *parameters]
+
+
 def _before_moves(rewriter: Rewriter, tensor: Tensor, *, sole: bool) -> tuple[Tensor, list[Descriptor]]:
     """What the tensor was before any reshapes and transposes, and those in their order."""
     moves: list[Descriptor] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,11 @@ def near(value: float, wanted: float) -> bool:
 
 def is_float(tensor: Tensor) -> bool:
     return tensor.dtype == np.float32
+
+
+def is_vector(sizes: Sequence[int]) -> bool:
+    """Whether the values lie along one axis at most."""
+    return 0 < math.prod(sizes) == max(sizes, default=1)
 
 
 def real_value(rewriter: Rewriter, tensor: Tensor) -> Array | None:
@@ -87,7 +93,7 @@ def constant_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Step | N
     x, other = (b, a) if is_constant(rewriter, a) else (a, b)
     if not is_constant(rewriter, other) or x.shape != layer.outputs[0].shape:
         return None
-    if other.info.size != max(other.info.sizes, default=1) or not other.info.size:
+    if not is_vector(other.info.sizes):
         return None
     value = real_value(rewriter, other)
     if value is None or not np.isfinite(value).all():

@@ -48,6 +48,7 @@ _SIMPLIFYING = (
     fusion.fold_clamp,
     activations.recognise_power,
     activations.recognise_rsqrt,
+    dynamic_range.separate_integer_bias,
     dynamic_range.recognise_dynamic_range,
 )
 """Rules that leave one spelling where there were several, so that later rules need know only that one."""
@@ -76,6 +77,8 @@ _FUSING = (
     scales.fold_into_weights,
     scales.fold_into_normalization,
     scales.fold_input_scale,
+    scales.merge_constant_steps,
+    dynamic_range.find_range_before_moving,
     products.fold_transposes_into_matmul,
     products.fold_flattened_transpose,
     qdq.requantize_directly,

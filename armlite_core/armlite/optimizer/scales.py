@@ -9,12 +9,23 @@ from armlite.graph import Layer
 from armlite.layers import Conv2d, Elementwise, FullyConnected, Normalize
 from armlite.layers.numerics import NO_CLAMP
 from armlite.layers.weighted import Weighted
-from armlite.optimizer.matching import Step, clamped, constant_step, is_float, real_value, scalar_step, scaled
+from armlite.optimizer.matching import (
+    Step,
+    clamped,
+    constant_step,
+    is_float,
+    is_vector,
+    real_value,
+    scalar_step,
+    scaled,
+)
 from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 from armlite.tensor import Array, Tensor
 
 _LARGEST_FACTOR = 1e12
 """Beyond this a constant is a way to make a mask, and folding it could overflow where the model does not."""
+_LARGEST_OFFSET = 2.0**21
+"""Adding more than this and taking it away again is a way to round."""
 
 
 @rule(Elementwise)
@@ -28,6 +39,25 @@ def merge_scalar_factors(rewriter: Rewriter, layer: Layer, op: Elementwise) -> S
     if not all(1 / _LARGEST_FACTOR < abs(step.scale) < _LARGEST_FACTOR for step in (inner, outer)):
         return None
     return clamped(rewriter, scaled(rewriter, inner.base, inner.scale * outer.scale), op.clamp)
+
+
+@rule(Elementwise)
+def merge_constant_steps(rewriter: Rewriter, layer: Layer, op: Elementwise) -> StandIns:
+    """Three or more scales and offsets in a row, with no layer to fold into, become one of each."""
+    steps: list[Step] = []
+    found: tuple[Layer, Elementwise] | None = (layer, op)
+    while len(steps) < 3 and found and (step := _modest_step(rewriter, *found)):
+        steps.append(step)
+        found = rewriter.source(step.x, Elementwise)
+        found = found if found and found[1].clamp == NO_CLAMP else None
+    values = [value for step in steps for value in (step.scale, step.offset) if value is not None]
+    if len(steps) < 3 or not is_vector(np.broadcast_shapes(*(value.shape for value in values))):
+        return None
+    scale, offset = np.ones((), np.float32), np.zeros((), np.float32)
+    for step in reversed(steps):
+        scale, offset = _stepped(scale, step._replace(offset=None)), _stepped(offset, step)
+    y = rewriter.apply(Elementwise(op="mul"), steps[-1].x, rewriter.graph.constant(scale))
+    return rewriter.apply(Elementwise(op="add", clamp=op.clamp), y, rewriter.graph.constant(offset))
 
 
 @rule(Elementwise)
@@ -76,16 +106,19 @@ def fold_into_normalization(rewriter: Rewriter, layer: Layer, op: Elementwise) -
     values = [scale]
     if len(affine) == 2 or step.offset is not None:
         values.append(_stepped(affine[1].contents if len(affine) == 2 else np.zeros((), np.float32), step))
-    values = list(np.broadcast_arrays(*values))
-    if values[0].size != max(values[0].shape, default=1):
+    shape = np.broadcast_shapes(*(value.shape for value in values))
+    if not is_vector(shape):
         return None
-    constants = [rewriter.graph.constant(value.copy()) for value in values]
+    constants = [rewriter.graph.constant(np.broadcast_to(value, shape).copy()) for value in values]
     return clamped(rewriter, rewriter.apply(found[1], x, *constants), op.clamp)
 
 
 def _modest_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Step | None:
     step = constant_step(rewriter, layer, op)
-    return None if step and step.scale is not None and np.abs(step.scale).max() > _LARGEST_FACTOR else step
+    if step is None:
+        return None
+    bounds = ((step.scale, _LARGEST_FACTOR), (step.offset, _LARGEST_OFFSET))
+    return step if all(value is None or np.abs(value).max() <= bound for value, bound in bounds) else None
 
 
 def _is_along_channels(value: Array | None) -> bool:
