@@ -1,0 +1,53 @@
+"""Copying runs of bytes from positions that come from data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from armlite_cpu.ir.builder import Builder
+from armlite_cpu.ir.types import I64, U8, Type
+from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.kernels.base import Kernel
+from armlite_cpu.kernels.memory import copy_bytes
+from armlite_cpu.targets.base import Target
+
+
+def checked_position(b: Builder, coordinates: Pointer, sizes: Sequence[Value]) -> Value:
+    """The row-major position of some coordinates, of which a negative one counts from the end.
+
+    One that is out of range ends the kernel with a status.
+    """
+    position = b.index(0)
+    for axis, size in enumerate(sizes):
+        index = (coordinates + axis).load().to(I64)
+        if coordinates.type.kind == "i":
+            index = index + ((index >> 63) & size)
+        with b.when(~index.within(size)):
+            b.finish(1)
+        position = position * size + index
+    return position
+
+
+@dataclass(frozen=True)
+class GatherRuns(Kernel):
+    """`output[table, n] = source[table, indices[table // sharing, n]]`, for runs of `run` bytes. Nothing is over-read.
+
+    Its arguments are the first and the end run of output, how many each table gives, `sharing`, the bytes of a table,
+    the source, the indices, the output, and the `depth` sizes that an index has coordinates for.
+    """
+
+    index: Type
+    depth: int
+    run: int
+
+    def emit(self, b: Builder, target: Target) -> None:
+        first, end, count, sharing, table_bytes = (b.integer() for _ in range(5))
+        source, indices, output = b.pointer(U8), b.pointer(self.index), b.pointer(U8)
+        sizes = [b.integer() for _ in range(self.depth)]
+        with b.loop(first // count, (end + count - 1) // count) as table:
+            own, start = source + table * table_bytes, table * count
+            coordinates = indices + (table // sharing * count - start) * self.depth
+            with b.loop(start.max(first), (start + count).min(end)) as item:
+                position = checked_position(b, coordinates + item * self.depth, sizes)
+                copy_bytes(b, target, own + position * self.run, output + item * self.run, self.run)

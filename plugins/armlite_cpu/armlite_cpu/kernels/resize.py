@@ -1,0 +1,94 @@
+"""Interpolating pictures, one axis after the other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from armlite.layers.resize import WEIGHT_BITS
+from armlite_cpu.ir.builder import Builder, Index
+from armlite_cpu.ir.types import F32, I32, I64, U32, Type
+from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.kernels.base import Kernel, in_pieces
+from armlite_cpu.kernels.lines import quantized
+from armlite_cpu.targets.base import Target
+
+
+@dataclass(frozen=True)
+class Interpolate(Kernel):
+    """Resizes each source row that it needs into local memory, once, and blends those rows into rows of output.
+
+    Its arguments are the first and the end output row, the pixels of an output row, the elements of a source row, the
+    source, the output, local memory for `row_taps` rows and the pitch of those. Then come the tables for rows and for
+    columns: each is int32 source indices and then weights, `[outputs, taps]`. An output's indices are consecutive,
+    apart from repeats. 8-bit pictures take two integer weights on each axis.
+    """
+
+    type: Type
+    channels: int
+    row_taps: int
+    column_taps: int
+    width: int
+    """How many values to blend at once. An output row has at least so many."""
+
+    @property
+    def sums(self) -> Type:
+        return I32 if self.type.bits == 8 else F32
+
+    def emit(self, b: Builder, target: Target) -> None:
+        first, end, pixels, source_pitch = (b.integer() for _ in range(4))
+        source, output, local, pitch = b.pointer(self.type), b.pointer(self.type), b.pointer(self.sums), b.integer()
+        rows, row_weights, columns, column_weights = map(b.pointer, (I32, self.sums) * 2)
+        taps, length, held = self.row_taps, pixels * self.channels, b.array(I64, self.row_taps)
+        held.store(b.constant(I64.times(taps), -1))
+        with b.loop(first, end) as row:
+            with b.loop(0, taps) as tap:
+                wanted = (rows + row * taps + tap).load().to(I64)
+                slot = wanted % taps
+                with b.when((held + slot).load().differs(wanted)):
+                    (held + slot).store(wanted)
+                    tables = columns, column_weights
+                    self._resize_row(b, target, source + wanted * source_pitch, local + slot * pitch, pixels, tables)
+            resized = [local + (rows + row * taps + tap).load().to(I64) % taps * pitch for tap in range(taps)]
+            weights = [(row_weights + row * taps + tap).load() for tap in range(taps)]
+            self._blend_rows(b, resized, weights, output + row * length, length)
+
+    def _resize_row(
+        self, b: Builder, target: Target, source: Pointer, output: Pointer, pixels: Value, tables: Sequence[Pointer]
+    ) -> None:
+        """Each pixel's last vector spills into the next pixel, which then overwrites it."""
+        taps, lanes = self.column_taps, min(target.lanes, 1 << (self.channels - 1).bit_length())
+        with b.loop(0, pixels) as pixel:
+            columns, weights = ([(table + pixel * taps + tap).load() for tap in range(taps)] for table in tables)
+            neighbours = [source + column.to(I64) * self.channels for column in columns]
+            result, weights = output + pixel * self.channels, [weight.splat(lanes) for weight in weights]
+
+            def piece(start: Index, length: int) -> None:
+                for at in range(0, length, lanes):
+                    values = [(neighbour + start + at).load(lanes).to(self.sums) for neighbour in neighbours]
+                    (result + start + at).store(self._weighted(values, weights))
+
+            in_pieces(b, self.channels, 4 * lanes, piece)
+
+    def _blend_rows(
+        self, b: Builder, rows: Sequence[Pointer], weights: Sequence[Value], output: Pointer, length: Value
+    ) -> None:
+        # With this many more bits in the weights, the result is the top byte whatever its sign.
+        spare = 24 - 2 * WEIGHT_BITS if self.sums == I32 else 0
+        weights = [(weight << spare if spare else weight).splat(self.width) for weight in weights]
+        with b.loop(0, length, self.width) as start:
+            at = start.min(length - self.width)
+            total = self._weighted([(row + at).load(self.width) for row in rows], weights, spare)
+            if self.sums == I32:
+                total = ((total + (1 << 23)).to(U32) >> 24).to(self.type)
+            elif self.type != F32:
+                total = quantized(total, b.constant(F32, 0), self.type)
+            (output + at).store(total)
+
+    def _weighted(self, values: Sequence[Value], weights: Sequence[Value], spare: int = 0) -> Value:
+        if self.sums == I32:  # the weights add up to a power of two, which saves a multiplication
+            return (values[0] << (WEIGHT_BITS + spare)) + (values[1] - values[0]) * weights[1]
+        total = values[0] * weights[0]
+        for value, weight in zip(values[1:], weights[1:]):
+            total = value.mul_add(weight, total)
+        return total

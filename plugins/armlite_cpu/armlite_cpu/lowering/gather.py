@@ -1,0 +1,46 @@
+"""Layers that read at indices which come from data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from armlite import layers
+from armlite.backends import Layer
+from armlite_cpu.ir.types import Type
+from armlite_cpu.kernels.gather import GatherRuns
+from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.program import Chunk, Operation, constant
+
+
+def check_indexed(layer: Layer) -> str | None:
+    return "its indices select nothing" if layer.inputs[1].info.size and not layer.outputs[0].info.size else None
+
+
+def index_error(sizes: Sequence[int]) -> str:
+    bounds = f"a size of {sizes[0]}" if len(sizes) == 1 else f"the sizes {tuple(sizes)}"
+    return f"an index is out of range for {bounds}; check the input"
+
+
+@LAYERS.register(layers.Gather, layers.GatherNd, check=check_indexed)
+def lower_gather(lowering: Lowering, layer: Layer) -> None:
+    descriptor, (x, indices), (result,) = layer.descriptor, layer.inputs, layer.outputs
+    assert isinstance(descriptor, layers.Gather | layers.GatherNd)
+    if isinstance(descriptor, layers.Gather):
+        axis, depth = descriptor.axis % x.info.rank, 1
+    else:
+        axis, depth = descriptor.batch_dims, indices.info.sizes[-1]
+    sizes, itemsize = x.info.sizes, x.dtype.itemsize
+    addressed, run = sizes[axis : axis + depth], math.prod(sizes[axis + depth :]) * itemsize
+    runs, kernel = result.info.nbytes // run, GatherRuns(Type.of(indices.dtype), depth, run)
+    counts = runs // math.prod(sizes[:axis]), math.prod(sizes[descriptor.batch_dims : axis]), math.prod(addressed) * run
+    in_place = x.value is not None and x.value.flags.c_contiguous  # an embedding table can be most of a model
+    source = constant(x.contents, copy=False) if in_place else lowering.address(x)
+    addresses = source, lowering.address(indices), lowering.address(result)
+
+    def emit(chunk: Chunk, start: int, stop: int) -> None:
+        chunk.call(kernel, start, stop, *counts, *addresses, *addressed)
+
+    can_fail = indices.value is None or not ((indices.value >= 0) & (indices.value < addressed)).all()
+    error = index_error(addressed) if can_fail else None
+    lowering.add(Operation((layer,), "gather", runs, runs * (3 + run / 16), emit, error=error))
