@@ -90,7 +90,8 @@ class Comparison:
         checks = [check for check in self.checks if check.backend == backend]
         if fault := next((check for check in checks if not check.agrees), None):
             what = "layer" if len(fault.names) == 1 else "fusion of"
-            return f"{backend} is at fault, first in the {what} {', '.join(map(repr, fault.names))} ({fault.type})"
+            names = ", ".join(repr(_text.short(name)) for name in fault.names)
+            return f"{backend} is at fault, first in the {what} {names} ({fault.type})"
         if not checks:
             return f"{backend} takes none of the layers"
         layers = sum(len(check.names) == 1 for check in checks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import csv
+import io
 import json
 import os
 import re
@@ -15,6 +16,9 @@ from armlite.errors import ArmliteError
 
 _NUMBERED = re.compile(r"""["']?(\d{1,9})(?:\.0)?["']?(?:\s*[,;:|\t]\s*|[.)]?\s+)(.*)""")
 _BACKGROUND = {"background", "__background__", "_background_", "dummy", "???"}
+_NUMBER_HEADINGS = ("index", "id", "classid", "labelid", "number")
+_NAME_HEADINGS = ("displayname", "name", "classname", "labelname", "label", "class", "category")
+_MAX_TITLE_ROWS = 4
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -24,14 +28,14 @@ _ENCODINGS = {
 
 
 def read_labels(path: str | os.PathLike[str], classes: int) -> list[str]:
-    """The name of each of a model's classes, from a name on each line, from numbered lines, or from JSON.
+    """The name of each of a model's classes, from a name on each line, from numbered lines, or from CSV or JSON.
 
     The count settles whether numbers start at 0 or 1, and whether there is a background class. A file that still
     does not fit is refused, as labels that are off by one look just like a wrong answer.
     """
     try:
         text = _decoded(Path(path).read_bytes())
-        entries = _from_json(text) or _from_lines(text, classes)
+        entries = _from_json(text) or _from_table(text) or _from_lines(text, classes)
         return _by_number(entries, classes) if isinstance(entries, dict) else _in_order(entries, classes)
     except OSError as error:
         raise ArmliteError(f"cannot read the labels {path}: {error.strerror}") from None
@@ -49,7 +53,7 @@ def _decoded(data: bytes) -> str:
         text = data.decode("cp1252", errors="replace")  # what Windows calls ANSI
     if "\0" in text:
         raise ValueError("it is not text; save it as UTF-8")
-    return text.replace("\ufeff", "").rstrip("\x1a")
+    return text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a")
 
 
 def _from_json(text: str) -> list[str] | dict[int, str] | None:
@@ -73,6 +77,29 @@ def _json_name(value: Any) -> str:
     return str(value[-1] if isinstance(value, list) and value else value)
 
 
+def _from_table(text: str) -> dict[int, str] | None:
+    """CSV whose headings say which columns hold the number and the name."""
+    for delimiter in ",;\t":
+        rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text, None), delimiter=delimiter)]
+        rows = [row for row in rows if any(row)]
+        for start, row in enumerate(rows[:_MAX_TITLE_ROWS], 1):
+            headings = [re.sub("[ _-]", "", cell.lower()) for cell in row]
+            number, name = (
+                next((headings.index(word) for word in words if word in headings), None)
+                for words in (_NUMBER_HEADINGS, _NAME_HEADINGS)
+            )
+            if number is None or name is None:
+                continue
+            end = None if name == len(headings) - 1 else name + 1  # a last column may hold unquoted commas
+            names = {}
+            for cells in rows[start:]:
+                if len(cells) <= number or not cells[number].isdecimal() or int(cells[number]) in names:
+                    raise ValueError(f"the row {delimiter.join(cells)!r:.60} lacks a number of its own")
+                names[int(cells[number])] = f"{delimiter} ".join(filter(None, cells[name:end]))
+            return names
+    return None
+
+
 def _from_lines(text: str, classes: int) -> list[str] | dict[int, str]:
     lines = [line.strip() for line in re.split(r"\r*\n|\r", text.strip())]
     rows = [line for line in lines if line.strip(",;\t") and not line.startswith("# ")]
@@ -81,20 +108,14 @@ def _from_lines(text: str, classes: int) -> list[str] | dict[int, str]:
     numbered = {int(match[1]): match[2] for match in matches[heading:] if match}
     # Names may start with a number too ("10 euros"), but those do not count up from 0 or 1.
     counts_up = len(numbered) > 1 and min(numbered) <= 1 and not len(rows) == classes < max(numbered)
-    if not counts_up or heading > 3 or len(numbered) * 2 <= len(rows) - heading:
+    if not counts_up or heading >= _MAX_TITLE_ROWS or len(numbered) * 2 <= len(rows) - heading:
         return [_unquoted(line) for line in lines if not line.startswith("# ")]
     seen = set()
     for row, match in zip(rows[heading:], matches[heading:]):
         if not match or int(match[1]) in seen:
             raise ValueError(f"the line {row!r:.60} lacks a number of its own, unlike the others")
         seen.add(int(match[1]))
-    columns = len(re.split("[,;\t]", rows[heading - 1].rstrip(",;\t"))) if heading else 2
-    return {number: _last_column(rest) if columns > 2 else _unquoted(rest) for number, rest in numbered.items()}
-
-
-def _last_column(row: str) -> str:
-    delimiter = max("\t;,", key=lambda mark: mark in row)
-    return next(csv.reader([row.rstrip(delimiter)], delimiter=delimiter), [""])[-1].strip()
+    return {number: _unquoted(name) for number, name in numbered.items()}
 
 
 def _unquoted(name: str) -> str:
