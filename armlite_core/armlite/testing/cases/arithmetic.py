@@ -180,3 +180,8 @@ def _local_response_norm(draw: Draw) -> None:
     before, after = draw.pick((2, 2), (0, 1), (5, 3), (100, 100))
     descriptor = layers.LocalResponseNorm(before=before, after=after, bias=2, alpha=0.1, beta=draw.pick(0.5, 0.75))
     draw.add(descriptor, draw.tensor("float32", 1))
+
+
+@generates(layers.Random)
+def _random(draw: Draw) -> None:
+    draw.add(layers.Random(op=draw.pick("normal", "uniform"), seed=draw.index), draw.tensor("float32"))

@@ -116,3 +116,19 @@ def _detection_post_process(draw: Draw) -> None:
         scales=(10, 10, 5, 5),
     )
     draw.add(descriptor, encodings, scores, anchors)
+
+
+@generates(layers.RoiAlign)
+def _roi_align(draw: Draw) -> None:
+    batch, count = draw.pick(1, 2), draw.pick(1, 4)
+    x = draw.input(TensorInfo((batch, draw.pick(1, 6, 11), draw.pick(2, 9), draw.pick(1, 5, 8, 17))))
+    corners = np.sort(draw.rng.uniform(-2, 12, (count, 2, 2)), axis=1).reshape(count, 4).astype(np.float32)
+    boxes = draw.input(TensorInfo((count, 4)), corners, corners * 0)
+    descriptor = layers.RoiAlign(
+        op=draw.pick("average", "max"),
+        size=draw.pick((1, 1), (2, 3), (7, 7)),
+        samples=draw.pick(0, 1, 2),
+        scale=draw.pick(1, 0.5),
+        half_pixel=draw.one_in(2),
+    )
+    draw.add(descriptor, x, boxes, indices(draw, (count,), batch))
