@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, helper
+from onnx.shape_inference import InferenceError
 
 from armlite.errors import ArmliteError
 from armlite.importers.onnx.dtypes import Unsupported, type_code
@@ -49,7 +50,7 @@ def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> Functi
             data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
         else:
             data = schema.get_function_with_opset_version(version)
-    except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError) as error:
+    except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError, InferenceError) as error:
         raise ArmliteError(f"the onnx package refuses it: {str(error)!r:.200}") from None
     definition: FunctionProto = FunctionProto.FromString(data)
     if not definition.node:
