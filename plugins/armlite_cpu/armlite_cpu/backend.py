@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from armlite.backends import Backend, Options, Subgraph, Unavailable, Workload
+from armlite_cpu.bands import fuse_bands
 from armlite_cpu.lowering import LAYERS
 from armlite_cpu.lowering.context import lower_subgraph
 from armlite_cpu.native import jit
@@ -27,7 +28,7 @@ class GeneratedBackend(Backend):
     def compile(self, subgraph: Subgraph) -> Workload:
         lowering = lower_subgraph(subgraph, self.target, min(self.threads, MAX_THREADS), self.layers)
         threads = usable_threads(lowering.operations, lowering.threads)
-        steps = schedule(lowering.operations, threads)
+        steps = schedule(fuse_bands(lowering.operations, threads, self.target.cache_bytes), threads)
         return NativeWorkload(steps, subgraph.layers, self.target, threads, lowering.kept)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from armlite import Tensor
 from armlite.backends import HOST, Array, Layer
 from armlite_cpu.kernels.base import Kernel
 
@@ -85,22 +86,25 @@ Emit = Callable[[Chunk, int, int], None]
 """Adds the calls that compute the items from a start to a stop."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rows:
     """How an operation computes some rows of a picture from some rows of another, so that it can run in bands."""
 
-    source: Address
+    source: Tensor
+    private: bool
+    """Whether nothing else reads the source."""
+    result: Tensor
     output: Address
-    count: int
-    """The output's rows, over the whole batch."""
-    row_bytes: int
     needs: Callable[[int, int], tuple[int, int]]
-    """The source rows that a range of output rows reads."""
-    source_count: int
+    """The source rows that a range of output rows reads. Rows are counted over the whole batch."""
     emit: Emit
     weight_bytes: int = 0
-    private: bool = False
-    """Whether nothing else reads the source."""
+    call_cycles: float = 0
+    """The work that each further band adds."""
+
+    def __post_init__(self) -> None:
+        self.count = self.result.info.sizes[0] * self.result.info.sizes[1]
+        self.row_bytes = self.result.info.nbytes // self.count
 
 
 @dataclass(eq=False)

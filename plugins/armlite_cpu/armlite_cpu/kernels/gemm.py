@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from armlite_cpu.ir.builder import Builder, Index, Variable
 from armlite_cpu.ir.types import F32, F64, I32, U8, Type
@@ -126,6 +127,21 @@ def _assign(tile: list[list[Variable]], values: Tile) -> None:
             variable.value = value
 
 
+def as_source(values: Value, type: Type) -> Value:
+    """Stored values as a dot takes them: widened, or with their sign bit flipped."""
+    if values.type.element == type:
+        return values
+    return values.to(type) if type.bits > 8 else values ^ 0x80
+
+
+class Lines(NamedTuple):
+    """Rows that are the windows of a padded picture. A block is then one line of them."""
+
+    stride: int
+    runs: tuple[tuple[int, int], ...]
+    """The count and the stride, along each axis, of the stretches that a row is read from."""
+
+
 @dataclass(frozen=True)
 class Gemm(Kernel):
     """`formula(source @ weights)` for at least `rows` rows, and a range of panels.
@@ -143,6 +159,7 @@ class Gemm(Kernel):
     row_sums: bool = False
     """Whether the packed weights have a zero point, whose product with each row's sum must come off."""
     prefetch: bool = False
+    lines: Lines | None = None
 
     @property
     def is_staged(self) -> bool:
@@ -165,7 +182,7 @@ class Gemm(Kernel):
             # A short last block or tile steps back over the one before it, and so needs no code of its own.
             first = block_start.min(count - self.rows)
             height = (count - first).min(block)
-            rows = source + first * self.source_stride
+            rows = source + (first // block * self.lines.stride if self.lines else first * self.source_stride)
             if self.is_staged:
                 rows = self._stage(b, target, rows, height, staging.cast(panels.dot.source))
             corrections = (staging + (height * (self.row_stride * rows.type.itemsize * self.is_staged) + 128)).cast(I32)
@@ -194,13 +211,11 @@ class Gemm(Kernel):
                     sweep(whole_panels, panels.columns % panels.width)
 
     def _stage(self, b: Builder, target: Target, rows: Pointer, height: Value, staged: Pointer) -> Pointer:
-        """Widen the block's bytes, or flip their sign bit."""
         depth, width = self.panels.depth, target.vector_bytes // staged.type.itemsize
 
         def convert(source: Pointer, output: Pointer, count: Index) -> None:
             with b.loop(0, count, width) as at:
-                values = (source + at).load(width)
-                (output + at).store(values.to(staged.type) if staged.type.bits > 8 else values ^ 0x80)
+                (output + at).store(as_source((source + at).load(width), staged.type))
 
         if self.source_stride == depth:
             convert(rows, staged, height * depth)
@@ -238,10 +253,22 @@ class Gemm(Kernel):
         if panels.long_sums:
             return self._long_tile(b, rows, weights, biases)
         start = [biases] * self.rows
+        if self.lines:
+            return self._window_tile(b, self.lines, start, rows, weights)
         if self.row_sums:
             terms = [(corrections + index).broadcast(dot.lanes) for index in range(self.rows)]
             start = [[bias + term for bias in biases] for term in terms]
         return multiply_tile(b, dot, start, rows, weights, panels.steps, ahead)
+
+    def _window_tile(self, b: Builder, lines: Lines, start: Tile, rows: Sequence[Pointer], weights: Pointer) -> Tile:
+        dot, totals = self.panels.dot, _variables(b, start)
+        (down, down_stride), (across, across_stride) = lines.runs
+        steps = self.panels.steps // (down * across)
+        with b.loop(0, down) as y, b.loop(0, across) as x:
+            along = y * down_stride + x * across_stride
+            own = weights + (y * across + x) * (steps * dot.group * len(start[0]) * dot.lanes)
+            _assign(totals, multiply_tile(b, dot, _values(totals), [row + along for row in rows], own, steps))
+        return _values(totals)
 
     def _long_tile(self, b: Builder, rows: Sequence[Pointer], weights: Pointer, biases: list[Value]) -> Tile:
         dot, totals = self.panels.dot, _variables(b, [biases] * self.rows)

@@ -7,24 +7,21 @@ import math
 import numpy as np
 
 from armlite import layers
-from armlite.backends import Layer, derive
+from armlite.backends import Layer
 from armlite.layers import Window
-from armlite_cpu.ir.types import F32
 from armlite_cpu.kernels.base import Always
 from armlite_cpu.kernels.patches import Patches
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.lowering.fusion import Epilogue
-from armlite_cpu.lowering.packing import Packed, pack_floats, pack_integers
+from armlite_cpu.lowering.matrices import finish_product, pack_layer
 from armlite_cpu.lowering.pictures import pixelwise_rows, window_rows
 from armlite_cpu.lowering.product import Product
+from armlite_cpu.lowering.sliding import slides_well, sliding_operation
 from armlite_cpu.lowering.weighted import (
     WEIGHTED_TYPES,
     Activations,
     activations,
-    centred_weights,
     check_weighted,
-    finish_sums,
-    initial_sums,
 )
 from armlite_cpu.lowering.winograd import plan_winograd, winograd_operation
 from armlite_cpu.program import Chunk, Operation, constant
@@ -61,11 +58,11 @@ def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, group
     """Without a window, the input's pixels are the matrix's rows as they are."""
     layer = epilogue.layers[0]
     source, count = layer.inputs[0], math.prod(layer.outputs[0].info.sizes[:-1])
-    packed = _pack(lowering, layer, x, groups, count)
-    panels, channels, itemsize = packed.panels, source.info.sizes[-1], x.type.itemsize
-    seed = epilogue.draft.seed(F32 if panels.long_sums else panels.dot.sums)
-    finish_sums(epilogue.draft, layer, x, seed, packed.largest_sum, packed.totals)
-    bound = epilogue.finish()
+    channels, itemsize, made = source.info.sizes[-1], x.type.itemsize, layer.outputs[0].info.sizes[-1]
+    if window and groups == 1 and slides_well(lowering.target, window, x, channels, made):
+        return sliding_operation(lowering, epilogue, window, x)
+    packed = pack_layer(lowering, layer, x, groups, single_row=count == 1)
+    panels, bound = packed.panels, finish_product(epilogue, x, packed)
     product = Product(lowering.target, packed, x.type, panels.depth if window else channels, bound, count)
     patches = window and Patches(window, channels * itemsize, channels // groups * itemsize)
     padding = constant(np.full(channels // groups, x.zero_point, x.type.dtype))
@@ -105,19 +102,6 @@ def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, group
         operation.rows = pixelwise_rows(
             lowering, source, epilogue.result, bound.output, count, compute, packed.data.nbytes
         )
+    if operation.rows:
+        operation.rows.call_cycles = product.cycles / count * product.rows / 2  # half a tile is repeated
     return operation
-
-
-def _pack(lowering: Lowering, layer: Layer, x: Activations, groups: int, count: int) -> Packed:
-    target, weights, rows = lowering.target, layer.inputs[1], min(count, 2)
-
-    def make() -> Packed:
-        matrix, initial = centred_weights(layer).reshape(weights.info.sizes[0], -1), initial_sums(layer)
-        if x.type == F32:
-            return pack_floats(target, matrix, initial, groups, rows == 1, target.layer_dot())
-        return pack_integers(target, matrix, initial, groups, x.type, x.zero_point, x.magnitude, rows)
-
-    recipe = ("gemm", target.name, weights.info, groups, x.type, x.zero_point, x.magnitude, rows)
-    packed = derive(recipe, [tensor.contents for tensor in layer.inputs[1:]], make)
-    lowering.kept.append(packed)
-    return packed

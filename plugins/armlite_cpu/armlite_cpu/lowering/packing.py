@@ -71,14 +71,26 @@ def pack_floats(
 
 
 def pack_integers(
-    target: Target, weights: Array, bias: Array, groups: int, source: Type, zero_point: int, magnitude: int, rows: int
+    target: Target,
+    weights: Array,
+    bias: Array,
+    groups: int,
+    source: Type,
+    zero_point: int,
+    magnitude: int,
+    rows: int,
+    runs: int = 0,
 ) -> Packed:
     """`weights` has its zero points taken off already. The source's own is folded into the bias."""
     low, high = int(weights.min()), int(weights.max())
     symmetric = low >= -128 and high <= 127
     dot = target.byte_dot(rows, symmetric) if magnitude == 255 and high - low <= 255 else target.wide_dot()
-    if dot.source.bits < source.bits or low < dot.least_weight:
+    # Windows that are read in place have no row sums to correct for the weights' zero point.
+    if dot.source.bits < source.bits or low < dot.least_weight or (runs and not symmetric):
         dot = target.wide_dot()
+    if runs:
+        by_run = weights.reshape(len(weights), runs, -1)
+        weights = np.pad(by_run, ((0, 0), (0, 0), (0, -by_run.shape[2] % dot.group))).reshape(len(weights), -1)
     offset = 0 if symmetric or dot.weight.bits > 8 else -128 - low
     totals = weights.sum(axis=1, dtype=np.int64)
     largest = float((np.abs(weights).sum(axis=1, dtype=np.int64) * magnitude + np.abs(bias.astype(np.float64))).max())

@@ -20,7 +20,7 @@ def window_rows(
     """For an operation whose `emit` counts in output rows, over the whole batch."""
     if len(window.input) != 2:
         return None
-    (height, _), (rows, _), batch = window.input, window.output, source.info.sizes[0]
+    (height, _), (rows, _) = window.input, window.output
     stride, reach, (above, _) = window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1, window.pads[0]
 
     def source_row(row: int, within: int) -> int:
@@ -29,11 +29,7 @@ def window_rows(
     def needs(start: int, stop: int) -> tuple[int, int]:
         return source_row(start, 0), source_row(stop - 1, reach)
 
-    private = lowering.sole_reader(source) is not None
-    row_bytes = result.info.nbytes // (batch * rows)
-    return Rows(
-        lowering.address(source), output, batch * rows, row_bytes, needs, batch * height, emit, weight_bytes, private
-    )
+    return Rows(source, lowering.sole_reader(source) is not None, result, output, needs, emit, weight_bytes)
 
 
 def pixelwise_rows(

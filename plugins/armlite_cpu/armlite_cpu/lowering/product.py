@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.base import ceil_div, round_up
-from armlite_cpu.kernels.gemm import Gemm
+from armlite_cpu.kernels.gemm import Gemm, Lines
 from armlite_cpu.lowering.expression import BoundFormula
 from armlite_cpu.lowering.packing import Packed, choose_rows, tile_cycles
 from armlite_cpu.program import Address, Chunk, constant
@@ -30,6 +29,8 @@ class Product:
     """Whether the weights come from further away than the core's own cache."""
     group_pitch: int = 0
     """The columns from one group's output to the next's, if that is more than it has."""
+    lines: Lines | None = None
+    """With these, `count` is the rows in one line, and calls are for whole lines."""
 
     def __post_init__(self) -> None:
         panels = self.packed.panels
@@ -42,9 +43,16 @@ class Product:
         else:
             room, row_bytes = _FIRST_LEVEL_BYTES, row_bytes + panels.columns * self.bound.formula.output.type.itemsize
         self.block = max(room // (row_bytes * self.rows), 8 if self.is_heavy else 2) * self.rows
-        self.kernel = functools.cache(
-            functools.partial(_kernel, self.packed, self.source, self.source_stride, self.bound, self.is_heavy)
-        )
+        self._kernels: dict[int, Gemm] = {}
+
+    def kernel(self, rows: int) -> Gemm:
+        if rows not in self._kernels:
+            row_sums, prefetch = self.packed.zero_point != 0, self.is_heavy and rows > 1 and not self.lines
+            panels, formula = self.packed.panels, self.bound.formula
+            self._kernels[rows] = Gemm(
+                panels, rows, self.source, self.source_stride, formula, row_sums, prefetch, self.lines
+            )
+        return self._kernels[rows]
 
     @property
     def name(self) -> str:
@@ -82,11 +90,7 @@ class Product:
         panels = panels or range(layout.count)
         chunk.call(
             self.kernel(min(self.rows, count)),
-            *(count, self.even_block(count), panels.start, panels.stop),
+            *(count, self.count if self.lines else self.even_block(count), panels.start, panels.stop),
             *(source, self.weights + group * layout.nbytes, staging, self.packed.zero_point),
             *self.bound.arguments(first, group * (self.group_pitch or layout.columns)),
         )
-
-
-def _kernel(packed: Packed, source: Type, stride: int, bound: BoundFormula, heavy: bool, rows: int) -> Gemm:
-    return Gemm(packed.panels, rows, source, stride, bound.formula, packed.zero_point != 0, heavy and rows > 1)

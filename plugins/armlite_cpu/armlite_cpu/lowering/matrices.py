@@ -1,0 +1,36 @@
+"""A layer's weights as a packed matrix, and the formula that finishes its sums."""
+
+from __future__ import annotations
+
+from armlite.backends import Layer, derive
+from armlite_cpu.ir.types import F32
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.expression import BoundFormula
+from armlite_cpu.lowering.fusion import Epilogue
+from armlite_cpu.lowering.packing import Packed, pack_floats, pack_integers
+from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums
+
+
+def pack_layer(
+    lowering: Lowering, layer: Layer, x: Activations, groups: int = 1, single_row: bool = False, runs: int = 0
+) -> Packed:
+    """`runs` is how many stretches of memory each row of inputs is read from, if it is read in place."""
+    target, weights = lowering.target, layer.inputs[1]
+
+    def make() -> Packed:
+        matrix, initial = centred_weights(layer).reshape(weights.info.sizes[0], -1), initial_sums(layer)
+        if x.type == F32:
+            return pack_floats(target, matrix, initial, groups, single_row, target.layer_dot())
+        rows = 1 if single_row else 2
+        return pack_integers(target, matrix, initial, groups, x.type, x.zero_point, x.magnitude, rows, runs)
+
+    recipe = ("gemm", target.name, weights.info, groups, x.type, x.zero_point, x.magnitude, single_row, runs)
+    packed = derive(recipe, [tensor.contents for tensor in layer.inputs[1:]], make)
+    lowering.kept.append(packed)
+    return packed
+
+
+def finish_product(epilogue: Epilogue, x: Activations, packed: Packed) -> BoundFormula:
+    seed = epilogue.draft.seed(F32 if packed.panels.long_sums else packed.panels.dot.sums)
+    finish_sums(epilogue.draft, epilogue.layers[0], x, seed, packed.largest_sum, packed.totals)
+    return epilogue.finish()
