@@ -123,8 +123,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "greater": _flag(operator.gt),
     "greater_equal": _flag(operator.ge),
     "select": lambda flag, a, b: flag.differs(0).select(a, b),
-    "at_least": lambda x, bound: (x > bound).select(x, bound),  # NaN becomes the bound
-    "round_small": functions.round_small,
     "neg": operator.neg,
     "abs": _absolute,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
@@ -145,7 +143,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     # The last three call the C library for each lane, which still beats a return to Python.
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "pow", "sin", "cos")},
 }
-TARGET_OPERATIONS = ("maximum", "minimum", "clamp_below", "clamp_above")
+TARGET_OPERATIONS = ("maximum", "minimum", "clamp_below", "clamp_above", "at_least", "round_small")
 
 
 class FormulaCode:

@@ -81,7 +81,7 @@ def _link(kernels: dict[str, Kernel], target: Target) -> Any:
     for symbol, kernel in kernels.items():
         code = cache.get(symbol)
         if code is None:
-            code = machine.emit_object(_module(kernel, symbol, target, machine))
+            code = _compile(kernel, symbol, target, machine)
             cache.put(symbol, code)
         library.add_object_img(code).export_symbol(symbol)
     try:
@@ -94,6 +94,10 @@ def _link(kernels: dict[str, Kernel], target: Target) -> Any:
 def _linker() -> Any:
     # Unlike LLVM's older linker, JITLink keeps code and constants close enough for short addresses.
     return llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
+
+
+def _compile(kernel: Kernel, symbol: str, target: Target, machine: Any) -> bytes:
+    return bytes(machine.emit_object(_module(kernel, symbol, target, machine)))
 
 
 def _module(kernel: Kernel, symbol: str, target: Target, machine: Any) -> Any:

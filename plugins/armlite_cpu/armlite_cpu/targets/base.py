@@ -43,6 +43,10 @@ class Target:
     def float_dot(self) -> Dot:
         return Dot(self.lanes, self.registers)
 
+    def layer_dot(self) -> Dot:
+        """For a float convolution or fully connected layer, whose inputs may be converted to a narrower type."""
+        return self.float_dot()
+
     def wide_dot(self) -> Dot:
         """For 16-bit inputs and weights: the way that suits every integer layer."""
         return WideDot(self.lanes, self.registers)
@@ -86,6 +90,14 @@ class Target:
 
     def clamp_above(self, x: Value, bound: Value) -> Value:
         return x.min(bound)
+
+    def at_least(self, x: Value, bound: Value) -> Value:
+        """As `clamp_below`, but NaN becomes the bound."""
+        return (x > bound).select(x, bound)
+
+    def round_small(self, x: Value) -> Value:
+        """Round half to even, for magnitudes under 2**22."""
+        return round_small(x)
 
     def pause(self, b: Builder) -> None:
         """Tell the core that it is in a spin loop."""

@@ -36,6 +36,8 @@ class Dot:
     unroll: ClassVar[int] = 4
     """The steps in one turn of the inner loop."""
     temporaries: ClassVar[int] = 1
+    least_weight: ClassVar[int] = -32768
+    """Integer weights with a lower one go to the target's `wide_dot` instead."""
 
     def max_rows(self, vectors: int) -> int:
         """The tallest tile of this width that needs no spill; 0 if there is none."""

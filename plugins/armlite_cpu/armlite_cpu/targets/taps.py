@@ -53,13 +53,16 @@ class Taps:
         for row in range(rows):
             factors: dict[int, Value] = {}
             for column in sorted({column for taps in columns for column in taps}):
-                inputs = pixels(row, column).load(self.lanes).to(self.sums)
+                inputs = self.load_inputs(pixels(row, column))
                 for pixel, taps in enumerate(columns):
                     for tap in (tap for tap in range(width) if taps[tap] == column):
                         if tap not in factors:
                             factors[tap] = self.load_weights(weights + (row * width + tap) * self.lanes)
                         sums[pixel] = self.take(sums[pixel], inputs, factors[tap])
         return sums
+
+    def load_inputs(self, pixel: Pointer) -> Value:
+        return pixel.load(self.lanes).to(self.sums)
 
     def load_weights(self, weights: Pointer) -> Value:
         return weights.load(self.lanes)

@@ -1,0 +1,43 @@
+"""The entry point: the backend, and its choice of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from armlite.backends import Backend, Options, Unavailable, hookimpl
+from armlite_cpu.generator import GeneratedBackend
+from armlite_neon import host
+from armlite_neon.targets import TARGETS
+
+
+class NeonOptions(Options):
+    target: Literal["auto", "i8mm", "dotprod", "neon"] = "auto"
+    precision: Literal["fp32", "fp16"] = "fp32"
+
+
+class NeonBackend(GeneratedBackend):
+    name = "neon"
+    contract = 1
+    rank = 20
+    options_model = NeonOptions
+
+    def __init__(self, options: NeonOptions, threads: int) -> None:
+        super().__init__(options, threads)
+        if not host.is_aarch64():
+            raise Unavailable(f"it needs a 64-bit Arm CPU and Python, and this is {host.describe()}; use 'cpu' here")
+        features = host.features()
+        usable = [tier for tier, kinds in TARGETS.items() if features.issuperset(kinds["fp32"].needs)]
+        tier = usable[0] if options.target == "auto" else options.target
+        if tier not in usable:
+            raise Unavailable(f"this CPU cannot run the target {tier!r}; choose from {', '.join(usable)}")
+        kind = TARGETS[tier][options.precision]
+        if not features.issuperset(kind.needs):
+            raise Unavailable("this CPU has no half-precision arithmetic; leave out precision='fp16'")
+        self.target = kind()
+        self.device = f"AArch64 ({kind.name})"
+
+
+@hookimpl
+def armlite_backends(register: Callable[[type[Backend]], None]) -> None:
+    register(NeonBackend)

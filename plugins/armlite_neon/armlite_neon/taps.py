@@ -1,0 +1,97 @@
+"""The inner loops of depthwise convolutions. A pixel's sums are two or four vectors, so that loads can be paired."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from armlite.backends import Array
+from armlite_cpu.generator import F16, F32, I8, I16, I32, U8, Pixels, Pointer, Taps, Type, Value, join
+from armlite_neon.instructions import interleave, pin, sdot, smull, split
+
+
+@dataclass(frozen=True)
+class PairedTaps(Taps):
+    """Float32, eight channels at a time."""
+
+    lanes: int = 8
+
+    name = "fmla"
+
+    def max_pixels(self, registers: int, kernel_width: int) -> int:
+        return max(min((registers - 2 * min(kernel_width, 5) - 6) // 2, 8), 1)
+
+
+@dataclass(frozen=True)
+class HalfTaps(PairedTaps):
+    """Half-precision products and sums."""
+
+    name = "fmla fp16"
+    weight = F16
+
+    def start(self, initial: Value, pixels: int) -> list[Value]:
+        return [initial.to(F16)] * pixels
+
+    def finish(self, sums: list[Value]) -> list[Value]:
+        return [total.to(F32) for total in sums]
+
+    def load_inputs(self, pixel: Pointer) -> Value:
+        return pixel.load(self.lanes).to(F16)
+
+
+@dataclass(frozen=True)
+class WideningTaps(PairedTaps):
+    """Bytes, widened to 16 bits for SMLAL. It takes any weights and any window."""
+
+    name = "smlal"
+    weight = I16
+    sums = I32
+
+    def load_inputs(self, pixel: Pointer) -> Value:
+        return pixel.load(self.lanes).to(I16)
+
+    def take(self, total: Value, inputs: Value, weights: Value) -> Value:
+        return total + join([smull(*halves) for halves in zip(split(inputs, 4), split(weights, 4))])
+
+
+@dataclass(frozen=True)
+class ColumnTaps(Taps):
+    """SDOT down the columns of a window that is three rows high, for weights that fit a byte.
+
+    Each input column is transposed once, so that a channel's three rows lie together, and serves every output that
+    it belongs to. The fourth byte meets a weight of zero.
+    """
+
+    lanes: int = 16
+
+    name = "sdot"
+    weight = I8
+    sums = I32
+
+    def max_pixels(self, registers: int, kernel_width: int) -> int:
+        return 3
+
+    def pack(self, weights: Array) -> Array:
+        return np.pad(weights.astype(np.int8), ((0, 0), (0, 1), (0, 0), (0, 0))).transpose(0, 2, 3, 1)
+
+    def centre(self, source: Type) -> int:
+        return 128 if source == U8 else 0
+
+    def advance(
+        self, sums: list[Value], pixels: Pixels, weights: Pointer, rows: int, columns: Sequence[Sequence[int]]
+    ) -> list[Value]:
+        totals = [split(total, 4) for total in sums]
+        factors = [split((weights + tap * 4 * self.lanes).load(4 * self.lanes), 16) for tap in range(len(columns[0]))]
+        for column in sorted({column for taps in columns for column in taps}):
+            quads = self._transpose([pixels(row, column).load(self.lanes) for row in range(rows)])
+            for pixel, taps in enumerate(columns):
+                if column in taps:
+                    totals[pixel] = [*map(pin, map(sdot, totals[pixel], quads, factors[taps.index(column)]))]
+        return [join(vectors) for vectors in totals]
+
+    def _transpose(self, rows: Sequence[Value]) -> list[Value]:
+        top, middle, bottom = (row ^ 0x80 if row.type.kind == "u" else row for row in rows)
+        halves = zip(interleave(top, middle, 8), interleave(bottom, bottom, 8))
+        return [quad for upper, lower in halves for quad in interleave(upper, lower, 16)]

@@ -1,0 +1,32 @@
+import pytest
+
+from armlite_neon import host
+from armlite_neon.targets import TARGETS
+from plugins.armlite_neon.tests import emulator
+from plugins.armlite_neon.tests.cores import EmulatedCore, NativeCore
+
+EMULATED = {"cortex-a53": ("neon", False), "cortex-a76": ("dotprod", True), "max,sme=off": ("i8mm", True)}
+"""Each core's tier, and whether it has half arithmetic."""
+
+NATIVE = [tier for tier, kinds in TARGETS.items() if host.features().issuperset(kinds["fp32"].needs)]
+
+
+@pytest.fixture(scope="session")
+def started_cores():
+    """An emulated Python takes seconds to start, so each serves the whole session, in whatever order tests come."""
+    cores = {}
+    yield cores
+    for core in cores.values():
+        core.close()
+
+
+@pytest.fixture(params=NATIVE if host.is_aarch64() else EMULATED)
+def core(request, started_cores, missing):
+    name = request.param
+    if name not in EMULATED:
+        return NativeCore(name, "fullfp16" in host.features())
+    if reason := emulator.lacking():
+        missing(reason)
+    if name not in started_cores:
+        started_cores[name] = EmulatedCore(emulator.Emulator().command(name), *EMULATED[name])
+    return started_cores[name]
