@@ -12,32 +12,15 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves no bits below the point
 _LN2_HIGH = 0.693359375  # short, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
-# Least-maximum-error fits, highest power first.
-_EXPM1_TAIL = (
-    0.00139462596,
-    0.00836648384,
-    0.0416662859,
-    0.166665441,
-    0.500000006,
-)  # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
-_ERF_NEAR = (
-    7.88892178e-05,
-    -0.000802078768,
-    0.00518952991,
-    -0.0268544421,
-    0.112836001,
-    -0.376126271,
-    1.12837917,
-)  # erf(x) / x, in x**2, for |x| <= 1
-_LOG2_ERFC = (
-    0.000100186194,
-    -0.00046136953,
-    -0.00230268525,
-    0.0294529797,
-    -0.148963903,
-    -0.918328592,
-    -1.62791374,
-)  # log2(erfc(x)) / x for 0 <= x <= 4
+# Least-maximum-error fits, highest power first:
+# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
+_EXPM1_TAIL = (0.00139462596, 0.00836648384, 0.0416662859, 0.166665441, 0.500000006)
+# 2**r for |r| <= 1/2
+_EXP2 = (0.00132646928, 0.00967152273, 0.0555073392, 0.240222419, 0.693146977, 1.0)
+# erf(x) / x, in x**2, for |x| <= 1
+_ERF_NEAR = (7.88892178e-05, -0.000802078768, 0.00518952991, -0.0268544421, 0.112836001, -0.376126271, 1.12837917)
+# log2(erfc(x)) / x for 0 <= x <= 4
+_LOG2_ERFC = (0.000100186194, -0.00046136953, -0.00230268525, 0.0294529797, -0.148963903, -0.918328592, -1.62791374)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -110,11 +93,13 @@ def softplus(x: Value) -> Value:
     return s.mul_add(polynomial(s * s, [2 / n for n in range(13, 0, -2)]), x.max(0.0))
 
 
-def erfc_of_positive(x: Value) -> Value:
+def erfc_of_positive(x: Value, halved: bool = False) -> Value:
     """Good to 2e-7 in absolute terms, and 0 from 4 on."""
-    power = x * polynomial(x.min(4.0), _LOG2_ERFC)
-    scale, rest = _split_exp((x > 4.0).select(-88.0, power * math.log(2)))
-    return rest.mul_add(scale, scale)
+    near = x.min(4.0)
+    power = near.mul_add(polynomial(near, _LOG2_ERFC), -float(halved))
+    shifted = power + (_ROUNDER + 127)
+    fraction = polynomial(power - (shifted - (_ROUNDER + 127)), _EXP2)
+    return (x > 4.0).select(0.0, fraction * _power_of_two(shifted))
 
 
 def erf(x: Value) -> Value:
@@ -124,7 +109,7 @@ def erf(x: Value) -> Value:
 
 
 def gelu(x: Value) -> Value:
-    tail = erfc_of_positive(x.intrinsic("fabs") * math.sqrt(0.5)) * 0.5
+    tail = erfc_of_positive(x.intrinsic("fabs") * math.sqrt(0.5), halved=True)
     return x * (x < 0.0).select(tail, 1.0 - tail)
 
 

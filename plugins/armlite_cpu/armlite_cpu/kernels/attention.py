@@ -12,7 +12,7 @@ from armlite_cpu.ir.builder import Builder, Index, Variable
 from armlite_cpu.ir.functions import exp_of_negative
 from armlite_cpu.ir.shuffles import load_columns
 from armlite_cpu.ir.types import F32
-from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.ir.values import Pointer, Value, join
 from armlite_cpu.kernels.base import Kernel, ceil_div, in_pieces
 from armlite_cpu.kernels.gemm import multiply_tile
 from armlite_cpu.targets.base import Target
@@ -88,14 +88,17 @@ class AttentionHead(Kernel):
 
     def _exponentiate(self, b: Builder, keys: Value, peaks: list[Value], scores: Pointer) -> list[Value]:
         """Turn scores into weights, and give what each query's must be multiplied by to sum to 1."""
-        lanes, totals = self.dot.lanes, self._variables(b, 0)
-        with b.loop(0, keys) as row:
-            for index, (total, peak) in enumerate(zip(totals, peaks)):
-                own = scores + row * self.width + index * lanes
-                weight = exp_of_negative(own.load(lanes) - peak)
-                own.store(weight)
-                total.value += weight
-        return [1.0 / total.value for total in totals]
+        lanes, peak = self.dot.lanes, join(peaks)
+        total = b.variable(peak.like(0.0))
+        paired = keys & -2
+        for start, stop, rows in ((0, paired, 2), (paired, keys, 1)):  # two rows at once hide the latency
+            with b.loop(start, stop, rows) as row:
+                own = scores + row * self.width
+                weights = exp_of_negative(own.load(rows * self.width) - join([peak] * rows))
+                own.store(weights)
+                total.value = sum((weights.part(at * self.width, self.width) for at in range(rows)), total.value)
+        shares = 1.0 / total.value
+        return [shares.part(at, lanes) for at in range(0, self.width, lanes)]
 
     def _mix(
         self, b: Builder, value: Pointer, keys: Value, weights: Pointer, shares: list[Value], mixed: Pointer

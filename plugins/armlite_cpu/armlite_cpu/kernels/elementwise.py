@@ -26,10 +26,13 @@ class FlatMap(Kernel):
 
     def emit(self, b: Builder, target: Target) -> None:
         start, stop = b.integer(), b.integer()
-        code = FormulaCode(b, target, self.formula)
+        # Several vectors as one wide one have their steps interleaved, which hides the latency of a long formula.
+        wide = self.formula.zero_point is None and self.width == 4 * target.lanes
+        lanes = self.width if wide else target.lanes
+        code = FormulaCode(b, target, self.formula, lanes)
         with b.loop(start, stop, self.width) as index:
             # The last piece steps back over the one before it, and so needs no code of its own.
-            code.store([index.min(stop - self.width)], vector_places(0, self.width, target.lanes))
+            code.store([index.min(stop - self.width)], vector_places(0, self.width, lanes))
 
 
 @dataclass(frozen=True)

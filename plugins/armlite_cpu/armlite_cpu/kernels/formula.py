@@ -149,14 +149,14 @@ TARGET_OPERATIONS = ("maximum", "minimum", "clamp_below", "clamp_above", "at_lea
 class FormulaCode:
     """A formula within a kernel that is being built. Making one takes the formula's arguments."""
 
-    def __init__(self, b: Builder, target: Target, formula: Formula) -> None:
-        self._target, self._formula = target, formula
+    def __init__(self, b: Builder, target: Target, formula: Formula, lanes: int | None = None) -> None:
+        self._target, self._formula, self._lanes = target, formula, lanes or target.lanes
         self._output, self._numbers = b.pointer(formula.output.type), b.pointer(I64)
         self._operands = [b.pointer(operand.type) for operand in formula.operands]
 
     def store(self, origin: Sequence[Index], places: Sequence[Place]) -> None:
         """Compute and store the places, whose offsets count from `origin`."""
-        formula, lanes = self._formula, self._target.lanes
+        formula, lanes = self._formula, self._lanes
         output = _moved(self._output, formula.output, origin)
         operands = [_moved(pointer, operand, origin) for pointer, operand in zip(self._operands, formula.operands)]
         batch = 1 if formula.zero_point is None else 4
@@ -186,7 +186,7 @@ class FormulaCode:
     def _load(
         self, node: Node, place: Place, operands: Sequence[Pointer], loaded: dict[tuple[object, ...], Value]
     ) -> Value:
-        (position,), lanes = node.arguments, self._target.lanes
+        (position,), lanes = node.arguments, self._lanes
         if node.op == "number":
             pointer, offset, spread = (self._numbers + position).cast(node.type), 0, True
         else:

@@ -8,7 +8,9 @@ from typing import Any
 
 from armlite import Tensor
 from armlite.backends import Graph, Layer, LayerRegistry, Subgraph, derive
+from armlite.layers import Elementwise, Pad
 from armlite_cpu.kernels.memory import CopyBytes
+from armlite_cpu.lowering.order import fusing_order
 from armlite_cpu.program import Address, Buffer, Chunk, Operation, constant, padded_copy
 from armlite_cpu.targets.base import Target
 
@@ -27,22 +29,28 @@ class Lowering:
         self.kept: list[object] = []
         """What must live as long as the workload, such as results of `derive` that other plans should find."""
         self.claimed: set[Layer] = set()
-        self.positions = {layer: index for index, layer in enumerate(layers)}
+        self.positions = {layer: index for index, layer in enumerate(fusing_order(layers))}
         self.results = set(results)
         self.readers: defaultdict[Tensor, list[Layer]] = defaultdict(list)
         for layer in layers:
             for tensor in layer.inputs:
                 self.readers[tensor].append(layer)
+        self.put_off: dict[Tensor, Layer] = {}
+        """Outputs of pads that an epilogue may read in place. Such a pad is lowered only if its address is asked for."""
         self.delivered: set[Tensor] = set()
         """Tensors that their producers wrote straight into the concatenation that reads them."""
         self.shared: dict[Hashable, Any] = {}
         """Work that one layer did and a later one can use again."""
+        self.turns_left: Address | None = None
+        """Within a loop, its countdown. Nested loops share it, or each level would multiply the limit."""
         self._pending = {tensor for layer in layers for tensor in layer.outputs}
         self._addresses: dict[Tensor, Address] = {}
         self._borrowed: set[Buffer] = set()
 
     def address(self, tensor: Tensor) -> Address:
         """Where the tensor is, dense and followed by readable slack."""
+        if pad := self.put_off.pop(tensor, None):
+            self.registry.factory(pad)(self, pad)
         if tensor not in self._addresses:
             if (value := tensor.value) is None:
                 self._addresses[tensor] = self.temporary(tensor.info.nbytes)
@@ -94,7 +102,7 @@ class Lowering:
         Gives the addresses of the graph's results, any of which may be a constant or a view of a source.
         """
         inner = Lowering(self.target, self.threads, self.registry, graph.layers, graph.results)
-        inner.kept = self.kept
+        inner.kept, inner.turns_left = self.kept, self.turns_left
         for tensor, address in zip(graph.sources, sources, strict=True):
             inner.alias(tensor, address)
             inner._borrowed.add(address.resolved().buffer)  # a body may run many times, or never
@@ -106,9 +114,24 @@ class Lowering:
 
     def run(self) -> None:
         for layer in self.positions:
-            if layer not in self.claimed and any(tensor.info.size for tensor in layer.outputs):
+            if _widens_channels(layer) and (reader := self.sole_reader(layer.outputs[0])) and _combines(reader, layer):
+                self.put_off[layer.outputs[0]] = layer
+            elif layer not in self.claimed and any(tensor.info.size for tensor in layer.outputs):
                 self.registry.factory(layer)(self, layer)
             self._pending.difference_update(layer.outputs)
+
+
+def _widens_channels(layer: Layer) -> bool:
+    """Whether it only appends constant channels, few enough that reading as many past the end stays in the slack."""
+    pad, source = layer.descriptor, layer.inputs[0].info if layer.inputs else None
+    if not isinstance(pad, Pad) or pad.mode != "constant" or source is None or source.rank < 2 or not source.size:
+        return False
+    *others, (before, after) = pad.pads
+    return set(others) == {(0, 0)} and not before and source.sizes[-1] > 1 and after * source.dtype.itemsize <= 192
+
+
+def _combines(reader: Layer, pad: Layer) -> bool:
+    return isinstance(reader.descriptor, Elementwise) and reader.outputs[0].shape == pad.outputs[0].shape
 
 
 def lower_subgraph(subgraph: Subgraph, target: Target, threads: int, registry: LayerRegistry) -> Lowering:

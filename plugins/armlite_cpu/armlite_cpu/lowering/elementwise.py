@@ -6,40 +6,34 @@ import math
 from collections.abc import Sequence
 
 from armlite import layers
-from armlite.backends import Layer, derive
-from armlite_cpu.ir.types import Type
-from armlite_cpu.kernels.elementwise import FlatMap, Lookup, RowMap
+from armlite.backends import Layer
+from armlite_cpu.kernels.elementwise import FlatMap, RowMap
 from armlite_cpu.lowering import expression
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.lowering.expression import Expression
 from armlite_cpu.lowering.fusion import followers, write_layers
 from armlite_cpu.lowering.pictures import pixelwise_rows
-from armlite_cpu.program import Chunk, Operation, constant, padded_copy
-
-
-def _is_lookup(layer: Layer) -> bool:
-    source = layer.inputs[0].info
-    quantised = isinstance(layer.descriptor, layers.Unary) and source.quantization is not None
-    return quantised and source.dtype.itemsize <= 2
+from armlite_cpu.lowering.tables import lower_table, needs_table, table_chain
+from armlite_cpu.program import Chunk, Operation
 
 
 def _check(layer: Layer) -> str | None:
-    return None if _is_lookup(layer) else expression.refusal(layer)
+    return None if needs_table(layer) else expression.refusal(layer)
 
 
 @LAYERS.register(
     layers.Elementwise, layers.Unary, layers.Select, layers.Cast, layers.Quantize, layers.Dequantize, check=_check
 )
 def lower_elementwise(lowering: Lowering, layer: Layer) -> None:
-    if _is_lookup(layer):
-        _lower_lookup(lowering, layer)
+    if tabulated := table_chain(lowering, layer) or ((layer,) if needs_table(layer) else ()):
+        lower_table(lowering, tabulated)
         return
-    chain, draft = (layer, *followers(lowering, layer, lambda _: True)), Expression()
+    chain, draft = (layer, *followers(lowering, layer, lambda later: not expression.refusal(later))), Expression()
     write_layers(lowering, draft, chain)
     result = chain[-1].outputs[0]
     sizes, (own, *strides) = merge_axes(result.info.sizes, [result.info.sizes, *(s.shape for s in draft.sources)])
     bound = draft.bind(result, lowering.address(result), own, strides)
-    width = lowering.target.lanes * (2 if bound.formula.zero_point is None else 4)
+    width = 4 * lowering.target.lanes
     flat = len(sizes) == 1
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
@@ -72,19 +66,3 @@ def merge_axes(full: Sequence[int], shapes: Sequence[Sequence[int]]) -> tuple[tu
         own = [size if has else 1 for size, has in zip(sizes, present)]
         strides.append(tuple(math.prod(own[axis + 1 :]) * has for axis, has in enumerate(present)))
     return tuple(sizes), strides
-
-
-def _lower_lookup(lowering: Lowering, layer: Layer) -> None:
-    descriptor, (source,), (result,) = layer.descriptor, layer.inputs, layer.outputs
-    assert isinstance(descriptor, layers.Unary)
-    infos = source.info.with_shape(()), result.info.with_shape(())
-    table = constant(derive((descriptor, *infos), [], lambda: padded_copy(descriptor.table(*infos))), copy=False)
-    index, entry = (Type("u", 8 * tensor.dtype.itemsize) for tensor in (source, result))
-    addresses, count = (lowering.address(source), table, lowering.address(result)), result.info.size
-    widest = lowering.target.lookup_lanes if index.bits == entry.bits == 8 else 4
-
-    def emit(chunk: Chunk, start: int, stop: int) -> None:
-        chunk.call(Lookup(index, entry, widest if stop - start >= widest else 1), start, stop, *addresses)
-
-    rows = pixelwise_rows(lowering, source, result, addresses[2], count, emit)
-    lowering.add(Operation((layer,), "table", count, count / 2, emit, grain=256, rows=rows))

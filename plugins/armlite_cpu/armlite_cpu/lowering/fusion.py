@@ -6,6 +6,8 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from armlite import Tensor, layers
 from armlite.backends import Layer
 from armlite_cpu.ir.types import Type
@@ -31,7 +33,6 @@ def followers(lowering: Lowering, head: Layer, accepts: Callable[[Layer], bool])
             and layer not in lowering.claimed
             and layer.outputs[0].shape == shape
             and all(tensor in made or lowering.is_ready(tensor) for tensor in layer.inputs)
-            and expression.refusal(layer) is None
             and accepts(layer)
         )
 
@@ -86,8 +87,10 @@ class Epilogue:
         return other
 
     def finish(self) -> BoundFormula:
-        lowering = self._lowering
-        write_layers(lowering, self.draft, self.layers[1:])
+        lowering, chain = self._lowering, self.layers[1:]
+        for tensor in (tensor for layer in chain for tensor in layer.inputs if tensor in lowering.put_off):
+            self._read_unpadded(lowering.put_off[tensor])
+        write_layers(lowering, self.draft, chain)
         strides = [matrix_strides(source.shape, self._shape) or (0, 0) for source in self.draft.sources]
         address, pitch = lowering.address(self.result), self._shape[-1]
         if (join := self._channel_concat()) is not None:
@@ -96,6 +99,17 @@ class Epilogue:
             pitch = join.outputs[0].info.sizes[-1]
             lowering.delivered.add(self.result)
         return self.draft.bind(self.result, address, (pitch, 1), strides)
+
+    def _read_unpadded(self, pad: Layer) -> None:
+        """Read a tensor that is padded with more channels from its source, and mask what lies past each pixel."""
+        draft, (source,), (padded,) = self.draft, pad.inputs, pad.outputs
+        type, channels = Type.of(source.dtype), source.info.sizes[-1]
+        assert isinstance(pad.descriptor, layers.Pad)
+        values = draft.read(self._lowering.address(source), type, source.info.sizes)
+        exists = draft.table((np.arange(self._shape[-1]) < channels).astype(np.int32))
+        draft.terms[padded] = draft.apply(
+            "select", exists, values, draft.number(pad.descriptor.fill(source.info), type)
+        )
 
     def _channel_concat(self) -> Layer | None:
         reader = self._lowering.sole_reader(self.result)
@@ -107,7 +121,7 @@ class Epilogue:
         # A long function would be copied for each vector of a tile, and crowd its registers.
         if isinstance(layer.descriptor, layers.Unary) and layer.descriptor.op not in _CHEAP_UNARY:
             return False
-        return all(self._is_addressable(tensor) for tensor in layer.inputs)
+        return not expression.refusal(layer) and all(self._is_addressable(tensor) for tensor in layer.inputs)
 
     def _is_addressable(self, tensor: Tensor) -> bool:
         return matrix_strides(tensor.info.sizes, self._shape) is not None
