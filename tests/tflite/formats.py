@@ -86,3 +86,17 @@ class Maker:
         scales = np.float32(x.scale) * np.float32(weights.scale)
         bias = np.rint(self.rng.uniform(-2, 2, shape[axis]) / scales)
         return weights, const(bias.astype("int64" if self.dtype == "int16" else "int32"), scales)
+
+
+def cases():
+    """A table of functions by operator, and the decorator that fills it."""
+    table = {}
+
+    def case(*kinds):
+        def register(function):
+            table.update(dict.fromkeys(kinds, function))
+            return function
+
+        return register
+
+    return table, case

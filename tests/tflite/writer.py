@@ -172,6 +172,7 @@ class _Assembler:
             self.codes.append(op.kind)
             code = getattr(self.find("BuiltinOperator", "BuiltinOperator"), op.kind if op.custom is None else "CUSTOM")
             entry = self.make("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127))
+            entry.version = 2 if op.kind == "BROADCAST_TO" else 1  # LiteRT has no first version of it
             entry.customCode = None if op.custom is None else op.kind
             self.model.operatorCodes.append(entry)
         made = self.make("Operator", opcodeIndex=self.codes.index(op.kind), inputs=places(op.inputs))

@@ -15,15 +15,13 @@ from armlite.layers.elementwise import COMPARISONS
 from armlite.tensor import Quantization, Tensor
 
 _BINARY: dict[str, Any] = {
-    **{
-        op.upper(): op for op in ("floor_div", "floor_mod", "pow", "squared_difference", "prelu", "atan2", *COMPARISONS)
-    },
+    **{op.upper(): op for op in ("pow", "squared_difference", "prelu", "atan2", *COMPARISONS)},
     "MAXIMUM": "maximum",
     "MINIMUM": "minimum",
     "LOGICAL_AND": "and",
     "LOGICAL_OR": "or",
-    "BITWISE_XOR": "xor",
 }
+_ON_STORED_VALUES: dict[str, Any] = {"FLOOR_DIV": "floor_div", "FLOOR_MOD": "floor_mod", "BITWISE_XOR": "xor"}
 _FUSING: dict[str, Any] = {"ADD": "add", "SUB": "sub", "MUL": "mul", "DIV": "div"}
 _SAME_NAME = ["abs", "ceil", "cos", "exp", "floor", "hard_swish", "imag", "log", "logistic", "neg", "real", "round"]
 _UNARY: dict[str, dict[str, Any]] = {
@@ -59,6 +57,11 @@ def binary(call: Call) -> Tensor:
 @lowers("DIV", options="Div")
 def binary_with_activation(call: Call) -> Tensor:
     return _compute(call, layers.Elementwise(op=_FUSING[call.kind], clamp=call.clamp), call[0], call[1])
+
+
+@lowers(*_ON_STORED_VALUES)
+def binary_ignoring_scales(call: Call) -> Tensor:
+    return call.binary(_ON_STORED_VALUES[call.kind], call.plain(call[0]), call.plain(call[1]))
 
 
 @lowers("RIGHT_SHIFT")

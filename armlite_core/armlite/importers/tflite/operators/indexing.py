@@ -139,7 +139,7 @@ def _with_diagonal(call: Call, matrices: Tensor, diagonals: Tensor) -> Tensor:
 
 
 def diagonal_matrices(call: Call, x: Tensor) -> Tensor:
-    zero = call.like(call.constant(x.info.zero_point, x.dtype), x)
+    zero = call.like(call.constant(0, x.dtype), x)
     return _with_diagonal(call, _filled(call, x.info.sizes + x.info.sizes[-1:], zero), x)
 
 

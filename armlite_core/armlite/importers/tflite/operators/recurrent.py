@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def _lstm(call: Call, x: Tensor, first: int, state: int, *, reverse: bool = Fals
         coupled=None if given[0] else "input",
         cell_clip=options["cell_clip"] or None,
         projection_clip=options["proj_clip"] or None,
-        **(_float_fields(call) if is_float else _integer_fields(call, x, "norm" in extras)),
+        **(_float_fields(call) if is_float else _integer_fields(call, x, extras)),
     )
     operands = x, weights_for(call, x, weights), weights_for(call, x, recurrent), bias
     return _run(call, descriptor, operands, [call[state], call[state + 1]], list(extras.values()))
@@ -106,14 +106,17 @@ def _float_fields(call: Call) -> dict[str, Any]:
     return {"activation": _activation(call), "output_activation": _activation(call), "dynamic": dynamic_range(call)}
 
 
-def _integer_fields(call: Call, x: Tensor, normalised: bool) -> dict[str, Any]:
+def _integer_fields(call: Call, x: Tensor, extras: Collection[str]) -> dict[str, Any]:
     """Five intermediate tensors give the scales of the gates and of the hidden values."""
     stated = call.node.intermediates
-    if len(stated) != 5 or stated[4] is None:
+    if x.dtype.kind != "i" or len(stated) != 5 or stated[4] is None:
         raise ArmliteError("an integer LSTM needs int16 gates and five intermediate tensors; convert the model again")
+    hidden = stated[4]
+    if "projection" in extras:  # TFLite then counts from the negated zero point, which moves where values saturate
+        hidden = Quantization(hidden.scale[0], min(-hidden.zero_point[0], np.iinfo(x.dtype).max))
     return {
-        "norm_scales": tuple(gate.scale[0] if gate else 1.0 for gate in stated[:4]) if normalised else (),
-        "unprojected": TensorInfo((), x.dtype, stated[4]),
+        "norm_scales": tuple(gate.scale[0] if gate else 1.0 for gate in stated[:4]) if "norm" in extras else (),
+        "unprojected": TensorInfo((), x.dtype, hidden),
     }
 
 

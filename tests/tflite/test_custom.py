@@ -1,0 +1,111 @@
+"""The custom operators that armlite knows, and one that a plugin adds along with its layer type."""
+
+import pickle
+import struct
+
+import numpy as np
+import pytest
+from flatbuffers import flexbuffers
+
+import armlite
+from armlite.backends import discovery, hookimpl
+from tests.tflite.formats import Maker
+from tests.tflite.judge import assert_agrees, assert_close, litert, outputs
+from tests.tflite.writer import Graph, Op, const, given, result, write
+
+
+def detector(m, anchors=60, classes=4, background=1, **changes):
+    options = {"max_detections": 6, "max_classes_per_detection": 1, "num_classes": classes}
+    options |= {"nms_score_threshold": 0.3, "nms_iou_threshold": 0.2}
+    options |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
+    inputs = [
+        m.x(1, anchors, 4),
+        m.x(1, anchors, classes + background, low=0, high=1),
+        m.c(anchors, 4, low=0.2, high=1),
+    ]
+    custom = bytes(flexbuffers.Dumps(options | changes))
+    return Op("TFLite_Detection_PostProcess", inputs, [result() for _ in range(4)], custom=custom)
+
+
+@pytest.mark.parametrize("backend", ["ref", "cpu"])
+@pytest.mark.parametrize("format", ["float32", "quint8"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"background": 0, "nms_score_threshold": 0.97},
+        {"max_detections": 50},
+        {"max_classes_per_detection": 2},
+        {"use_regular_nms": True},
+        {"use_regular_nms": True, "detections_per_class": 1},
+    ],
+    ids=str,
+)
+def test_detection_post_process(options, format, backend):
+    graph = Graph.around(detector(Maker(format, 1), **options))
+    found, wanted = outputs(graph, backend), litert(write(graph))(*graph.feeds)
+    assert_close(found[3], wanted[3])
+    used = int(wanted[3][0]) * options.get("max_classes_per_detection", 1)  # LiteRT leaves the rest unwritten
+    assert used > 1
+    for mine, theirs in zip(found[:3], wanted):
+        assert mine.shape == theirs.shape
+        assert_close(mine[:, :used], theirs[:, :used])
+        assert not mine[:, used:].any()
+
+
+@pytest.mark.parametrize(("custom", "message"), [(b"\x01\x02", "damaged"), (flexbuffers.Dumps({}), "lack max_det")])
+def test_bad_detection_options(custom, message):
+    op = detector(Maker("float32", 0))
+    op.custom = bytes(custom)
+    with pytest.raises(armlite.ArmliteError, match=message):
+        armlite.load(write(Graph.around(op)))
+
+
+@pytest.mark.parametrize(
+    ("padding", "kernel", "strides"), [(1, (2, 2), (2, 2)), (2, (3, 2), (2, 1)), (1, (4, 4), (2, 2))]
+)
+def test_transposed_convolution_with_bias(padding, kernel, strides):
+    m = Maker("float32", kernel)
+    x = m.x(1, 4, 6, 3)
+    sizes = [n * s if padding == 1 else (n - 1) * s + k for n, s, k in zip((4, 6), strides, kernel)]
+    custom = struct.pack("<3i", padding, *strides[::-1])
+    op = Op(
+        "Convolution2DTransposeBias", [x, *m.weights(x, 2, *kernel, 3)], [result(shape=(1, *sizes, 2))], custom=custom
+    )
+    assert_agrees(op, kernels="AUTO")  # only XNNPACK has it
+
+
+class Roll(armlite.layers.Descriptor):
+    shift: int
+
+    def infer(self, inputs):
+        return inputs
+
+    def evaluate(self, arrays, inputs, outputs):
+        return [np.roll(arrays[0], self.shift)]
+
+
+def lower_roll(graph, inputs, options, outputs):
+    x, absent, times = inputs
+    assert absent is None
+    return [graph.apply(Roll(shift=options[0] * int(times.contents)), x, output=outputs[0])]
+
+
+class Plugin:
+    @hookimpl
+    def armlite_operators(self, register):
+        register("tflite", "Roll", lower_roll)
+
+
+@pytest.mark.parametrize("make", [const, given], ids=["constant", "from data"])
+def test_a_plugin_adds_an_operator_and_its_layer_type(make, request):
+    graph = Graph.around(
+        Op("Roll", [given(np.float32([1, 2, 3, 4, 5])), None, make(np.int32(2))], [result()], custom=b"\x02")
+    )
+    with pytest.raises(armlite.ArmliteError, match=r"Roll \(custom\); a plugin can add"):
+        armlite.load(write(graph))
+    discovery.register_plugin(plugin := Plugin())
+    request.addfinalizer(lambda: discovery.unregister_plugin(plugin))
+    network = pickle.loads(pickle.dumps(armlite.load(write(graph))))
+    (rolled,) = armlite.optimize(network).run(*graph.feeds).values()
+    assert rolled.tolist() == [2, 3, 4, 5, 1]
