@@ -1,4 +1,4 @@
-"""Copying runs of bytes from positions that come from data."""
+"""Copying from and to positions that come from data."""
 
 from __future__ import annotations
 
@@ -51,3 +51,42 @@ class GatherRuns(Kernel):
             with b.loop(start.max(first), (start + count).min(end)) as item:
                 position = checked_position(b, coordinates + item * self.depth, sizes)
                 copy_bytes(b, target, own + position * self.run, output + item * self.run, self.run)
+
+
+@dataclass(frozen=True)
+class GatherValues(Kernel):
+    """`output[outer, n, column] = source[outer, indices[outer, n, column], column]`.
+
+    Its arguments are the first and the end of the `outer` range, the source's and the output's size on the middle axis,
+    the columns, the source, the indices and the output.
+    """
+
+    index: Type
+    itemsize: int
+
+    def emit(self, b: Builder, target: Target) -> None:
+        first, end, size, count, columns = (b.integer() for _ in range(5))
+        source, indices, output = b.pointer(U8), b.pointer(self.index), b.pointer(U8)
+        with b.loop(first, end) as outer, b.loop(0, count) as row, b.loop(0, columns) as column:
+            item = (outer * count + row) * columns + column
+            at = (outer * size + checked_position(b, indices + item, [size])) * columns + column
+            copy_bytes(b, target, source + at * self.itemsize, output + item * self.itemsize, self.itemsize)
+
+
+@dataclass(frozen=True)
+class ScatterRuns(Kernel):
+    """`output[indices[n]] = updates[n]` in order, for runs of `run` bytes.
+
+    Its arguments are the number of runs, the updates, the indices, the output, and the `depth` sizes.
+    """
+
+    index: Type
+    depth: int
+    run: int
+
+    def emit(self, b: Builder, target: Target) -> None:
+        count, updates, indices, output = b.integer(), b.pointer(U8), b.pointer(self.index), b.pointer(U8)
+        sizes = [b.integer() for _ in range(self.depth)]
+        with b.loop(0, count) as item:
+            position = checked_position(b, indices + item * self.depth, sizes)
+            copy_bytes(b, target, updates + item * self.run, output + position * self.run, self.run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -137,3 +138,31 @@ class NormalizeLines(LineKernel):
         origin = origin.like(0) if count.type == F64 else origin.lane(0) if self.walk.along else origin
         mean = lines.total(lambda at: real(at) - origin, count.type) / count
         return lambda at: real(at) - origin - mean
+
+
+@dataclass(frozen=True)
+class LocalResponseLines(LineKernel):
+    """Its own arguments are float32 bias, alpha and -beta, and local memory for a line of squares and its margins."""
+
+    before: int
+    after: int
+
+    def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
+        numbers, local, width = b.pointer(F32), b.pointer(F32), self.walk.width
+        bias, alpha, power = ((numbers + index).load() for index in range(3))
+
+        def compute(lines: Lines) -> None:
+            for margin, count in ((local, self.before), (local + self.before + lines.length, self.after)):
+                if count:
+                    margin.store(b.constant(F32.times(count), 0))
+            with lines.positions() as position:
+                x = lines.load(source, position)
+                (local + self.before + position).store(x * x)
+            with lines.positions() as position:
+                squares = [(local + position + shift).load(width) for shift in range(self.before + self.after + 1)]
+                base = functools.reduce(Value.__add__, squares).mul_add(alpha, bias)
+                lines.at(output, position).store(
+                    lines.load(source, position) * functions.exp(functions.log(base) * power)
+                )
+
+        return compute

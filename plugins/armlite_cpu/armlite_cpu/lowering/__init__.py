@@ -1,6 +1,7 @@
 """From layers to operations: a module for each family registers what it takes, and picks and calls kernels."""
 
 from armlite_cpu.lowering import (
+    composites,
     control,
     convolution,
     depthwise,
@@ -9,6 +10,7 @@ from armlite_cpu.lowering import (
     matmul,
     movement,
     normalization,
+    ordering,
     reduction,
     resize,
     transposed,
@@ -19,6 +21,7 @@ from armlite_cpu.lowering.context import LAYERS, Lowering
 __all__ = [
     "LAYERS",
     "Lowering",
+    "composites",
     "control",
     "convolution",
     "depthwise",
@@ -27,6 +30,7 @@ __all__ = [
     "matmul",
     "movement",
     "normalization",
+    "ordering",
     "reduction",
     "resize",
     "transposed",

@@ -1,4 +1,4 @@
-"""Layers that read at indices which come from data."""
+"""Layers that read or write at indices which come from data."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from collections.abc import Sequence
 from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.ir.types import Type
-from armlite_cpu.kernels.gather import GatherRuns
+from armlite_cpu.kernels.gather import GatherRuns, GatherValues, ScatterRuns
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.program import Chunk, Operation, constant
 
 
-def check_indexed(layer: Layer) -> str | None:
+def _check_indexed(layer: Layer) -> str | None:
     return "its indices select nothing" if layer.inputs[1].info.size and not layer.outputs[0].info.size else None
 
 
-def index_error(sizes: Sequence[int]) -> str:
+def _index_error(sizes: Sequence[int]) -> str:
     bounds = f"a size of {sizes[0]}" if len(sizes) == 1 else f"the sizes {tuple(sizes)}"
     return f"an index is out of range for {bounds}; check the input"
 
 
-@LAYERS.register(layers.Gather, layers.GatherNd, check=check_indexed)
+@LAYERS.register(layers.Gather, layers.GatherNd, check=_check_indexed)
 def lower_gather(lowering: Lowering, layer: Layer) -> None:
     descriptor, (x, indices), (result,) = layer.descriptor, layer.inputs, layer.outputs
     assert isinstance(descriptor, layers.Gather | layers.GatherNd)
@@ -42,5 +42,47 @@ def lower_gather(lowering: Lowering, layer: Layer) -> None:
         chunk.call(kernel, start, stop, *counts, *addresses, *addressed)
 
     can_fail = indices.value is None or not ((indices.value >= 0) & (indices.value < addressed)).all()
-    error = index_error(addressed) if can_fail else None
+    error = _index_error(addressed) if can_fail else None
     lowering.add(Operation((layer,), "gather", runs, runs * (3 + run / 16), emit, error=error))
+
+
+def _check_elements(layer: Layer) -> str | None:
+    descriptor, (x, indices) = layer.descriptor, layer.input_infos
+    assert isinstance(descriptor, layers.GatherElements)
+    others = (axis for axis in range(1, x.rank) if axis != descriptor.axis % x.rank)
+    return None if all(x.shape[axis] == indices.shape[axis] for axis in others) else "its indices leave out some lines"
+
+
+@LAYERS.register(layers.GatherElements, check=_check_elements)
+def lower_gather_elements(lowering: Lowering, layer: Layer) -> None:
+    descriptor, (x, indices) = layer.descriptor, layer.inputs
+    assert isinstance(descriptor, layers.GatherElements)
+    axis, sizes = descriptor.axis % x.info.rank, indices.info.sizes
+    kernel, size = GatherValues(Type.of(indices.dtype), x.dtype.itemsize), x.info.sizes[axis]
+    addresses = [lowering.address(tensor) for tensor in layer.inputs + layer.outputs]
+
+    def emit(chunk: Chunk, start: int, stop: int) -> None:
+        chunk.call(kernel, start, stop, size, sizes[axis], math.prod(sizes[axis + 1 :]), *addresses)
+
+    count = math.prod(sizes[:axis])
+    lowering.add(Operation((layer,), "gather", count, 3 * indices.info.size, emit, error=_index_error([size])))
+
+
+def _check_scatter(layer: Layer) -> str | None:
+    assert isinstance(layer.descriptor, layers.ScatterNd)
+    return _check_indexed(layer) if layer.descriptor.op == "set" else "no kernel combines updates"
+
+
+@LAYERS.register(layers.ScatterNd, check=_check_scatter)
+def lower_scatter(lowering: Lowering, layer: Layer) -> None:
+    x, indices, updates = layer.inputs
+    *leading, depth = indices.info.sizes
+    count, addressed = math.prod(leading), x.info.sizes[:depth]
+    kernel = ScatterRuns(Type.of(indices.dtype), depth, x.info.nbytes // math.prod(addressed))
+    addresses = [lowering.address(tensor) for tensor in (updates, indices, *layer.outputs)]
+
+    def emit(chunk: Chunk, start: int, stop: int) -> None:
+        chunk.call(kernel, count, *addresses, *addressed)
+
+    lowering.copy(layer, lowering.address(x), addresses[-1], x.info.nbytes)
+    lowering.add(Operation((layer,), "scatter", 1, count * (3 + kernel.run / 16), emit, error=_index_error(addressed)))

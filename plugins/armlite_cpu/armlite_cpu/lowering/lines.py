@@ -17,6 +17,8 @@ from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.strided import Copy, call_copy
 from armlite_cpu.program import Address, Argument, Chunk, Operation
 
+PLAIN_TYPES = ("float32", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
 _TURNED_BYTES = 12 << 10
 """Short lines are transposed in blocks of about this size, which stay in the first-level cache."""
 
@@ -39,14 +41,15 @@ def extent_of(sizes: Sequence[int], axes: Sequence[int]) -> Extent | None:
     return Extent(math.prod(sizes[:first]), math.prod(sizes[first:end]), math.prod(sizes[end:]))
 
 
+def extent_along(tensor: Tensor, axis: int) -> Extent:
+    sizes, axis = tensor.info.sizes, axis % tensor.info.rank
+    return Extent(math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :]))
+
+
 def axes_last(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
     """The permutation that moves the axes to the end."""
     own = {axis % rank for axis in axes}
     return tuple(sorted(range(rank), key=own.__contains__))
-
-
-def refuse_empty(layer: Layer) -> str | None:
-    return None if layer.inputs[0].info.size else "its input is empty"
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,8 @@ class LineWork:
     """For each value."""
     short: int = 0
     """Dense lines under this length are transposed, so that each gets a lane."""
-    stages: bool = False
-    """Whether the last argument is local memory, with four bytes for each value of an item."""
+    staged: int = 0
+    """If the last argument is local memory: how many four-byte values it holds for each line."""
 
 
 def add_lines(lowering: Lowering, layer: Layer, work: LineWork) -> None:
@@ -76,7 +79,7 @@ def add_lines(lowering: Lowering, layer: Layer, work: LineWork) -> None:
     else:
         walk = Walk(False, min(work.lanes, floor_power(outer if turns else inner)))
     kernel = work.kernel(walk, Type.of(x.dtype), Type.of(result.dtype))
-    staging = [4 * length * (1 if walk.along else walk.width)] * work.stages
+    staging = [4 * work.staged * (1 if walk.along else walk.width)] if work.staged else []
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
         chunk.call(kernel, start, stop, length, inner, source, output, *work.arguments, *chunk.local(*staging))

@@ -11,18 +11,23 @@ from armlite import Tensor, TensorInfo, layers
 from armlite.backends import Graph, Layer
 from armlite.layers import numerics
 from armlite_cpu.ir.types import I32, I64
-from armlite_cpu.kernels.normalization import NormalizeLines, SoftmaxLines, TableSoftmaxLines
+from armlite_cpu.kernels.normalization import LocalResponseLines, NormalizeLines, SoftmaxLines, TableSoftmaxLines
 from armlite_cpu.lowering.context import LAYERS, Lowering
-from armlite_cpu.lowering.lines import Extent, LineWork, add_lines, axes_last, extent_of
+from armlite_cpu.lowering.lines import Extent, LineWork, add_lines, axes_last, extent_along, extent_of
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import Address, constant
 
 _TYPES = ("float32", "int8", "uint8", "int16")
+_MAX_NEIGHBOURS = 32
+
+
+def _floats(*numbers: float) -> Address:
+    with np.errstate(over="ignore"):
+        return constant(np.array(numbers, np.float32))
 
 
 def _formats(source: TensorInfo, output: TensorInfo, *more: float) -> Address:
-    with np.errstate(over="ignore"):
-        return constant(np.array([source.scale, source.zero_point, output.scale, output.zero_point, *more], np.float32))
+    return _floats(source.scale, source.zero_point, output.scale, output.zero_point, *more)
 
 
 def _check_softmax(layer: Layer) -> str | None:
@@ -37,16 +42,16 @@ def _check_softmax(layer: Layer) -> str | None:
 def lower_softmax(lowering: Lowering, layer: Layer) -> None:
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     assert isinstance(descriptor, layers.Softmax)
-    extent, lanes = extent_of(source.sizes, [descriptor.axis]), lowering.target.lanes
-    assert extent
+    extent, lanes = extent_along(layer.inputs[0], descriptor.axis), lowering.target.lanes
     if numerics.is_8bit(source) and not descriptor.log:
-        numbers = np.array([descriptor.multiplier(output), output.zero_point], np.float32)
         by_table = partial(TableSoftmaxLines, sums=I32 if extent.length < 256 else I64)
-        arguments = constant(descriptor.table(source)), constant(numbers)
-        work = LineWork("softmax", extent, by_table, arguments, lanes, 3, short=lanes, stages=True)
+        arguments = constant(descriptor.table(source)), _floats(float(descriptor.multiplier(output)), output.zero_point)
+        work = LineWork("softmax", extent, by_table, arguments, lanes, 3, short=lanes, staged=extent.length)
     else:
         kernel, formats = partial(SoftmaxLines, log=descriptor.log), _formats(source, output, descriptor.beta)
-        work = LineWork("softmax", extent, kernel, [formats], 2 * lanes, 12 / lanes, short=4 * lanes, stages=True)
+        work = LineWork(
+            "softmax", extent, kernel, [formats], 2 * lanes, 12 / lanes, short=4 * lanes, staged=extent.length
+        )
     add_lines(lowering, layer, work)
 
 
@@ -106,3 +111,25 @@ def _normalize_in_steps(descriptor: layers.Normalize, graph: Graph, x: Tensor, *
     for step, operand in zip((layers.Elementwise(op="mul"), layers.Elementwise(op="add")), operands):
         x = graph.apply(step, x, operand)
     return x
+
+
+def _check_local_response(layer: Layer) -> str | None:
+    descriptor = layer.descriptor
+    assert isinstance(descriptor, layers.LocalResponseNorm)
+    if descriptor.before + descriptor.after > _MAX_NEIGHBOURS:
+        return f"it sums more than {_MAX_NEIGHBOURS} neighbours"
+    is_usual = min(descriptor.bias, descriptor.alpha) >= 0 and descriptor.beta > 0
+    return None if is_usual else "its base may be negative, or its power is not positive"
+
+
+@LAYERS.register(layers.LocalResponseNorm, dtypes=("float32",), check=_check_local_response)
+def lower_local_response(lowering: Lowering, layer: Layer) -> None:
+    descriptor, (*leading, channels), lanes = layer.descriptor, layer.inputs[0].info.sizes, lowering.target.lanes
+    assert isinstance(descriptor, layers.LocalResponseNorm)
+    kernel = partial(LocalResponseLines, before=descriptor.before, after=descriptor.after)
+    numbers, extent = (
+        _floats(descriptor.bias, descriptor.alpha, -descriptor.beta),
+        Extent(math.prod(leading), channels, 1),
+    )
+    staged = channels + descriptor.before + descriptor.after
+    add_lines(lowering, layer, LineWork("local response", extent, kernel, [numbers], lanes, 30 / lanes, staged=staged))

@@ -12,11 +12,9 @@ from armlite.layers import numerics
 from armlite_cpu.ir.types import F32, F64, I32, I64, Type
 from armlite_cpu.kernels.reduction import FindExtreme, ReduceLines
 from armlite_cpu.lowering.context import LAYERS, Lowering
-from armlite_cpu.lowering.lines import LineWork, add_lines, axes_last, extent_of, refuse_empty
+from armlite_cpu.lowering.lines import PLAIN_TYPES, LineWork, add_lines, axes_last, extent_along, extent_of
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import constant
-
-_TYPES = ("float32", "bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
 
 def _check_reduce(layer: Layer) -> str | None:
@@ -24,10 +22,10 @@ def _check_reduce(layer: Layer) -> str | None:
     assert isinstance(descriptor, layers.Reduce)
     if infos[0].quantization and (descriptor.op == "prod" or max(info.dtype.itemsize for info in infos) > 2):
         return f"no kernel for {descriptor.label} of quantised {infos[0].dtype}"
-    return refuse_empty(layer)
+    return None if infos[0].size else "its input is empty"
 
 
-@LAYERS.register(layers.Reduce, dtypes=_TYPES, check=_check_reduce)
+@LAYERS.register(layers.Reduce, dtypes=PLAIN_TYPES, check=_check_reduce)
 def lower_reduce(lowering: Lowering, layer: Layer) -> None:
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     assert isinstance(descriptor, layers.Reduce)
@@ -53,12 +51,11 @@ def lower_reduce(lowering: Lowering, layer: Layer) -> None:
     add_lines(lowering, layer, LineWork("reduce", extent, kernel, arguments, lanes, 0.2, short=lanes // 2))
 
 
-@LAYERS.register(layers.ArgReduce, dtypes=_TYPES)
+@LAYERS.register(layers.ArgReduce, dtypes=PLAIN_TYPES)
 def lower_arg_reduce(lowering: Lowering, layer: Layer) -> None:
     descriptor, source = layer.descriptor, layer.inputs[0].info
     assert isinstance(descriptor, layers.ArgReduce)
-    extent = extent_of(source.sizes, [descriptor.axis])
-    assert extent
+    extent = extent_along(layer.inputs[0], descriptor.axis)
     counter = Type("u", 8 * max(source.dtype.itemsize, np.min_scalar_type(extent.length - 1).itemsize))
     kernel = partial(FindExtreme, op=descriptor.op, last=descriptor.last, counter=counter)
     lanes = min(4 * lowering.target.vector_bytes // counter.itemsize, 64)
