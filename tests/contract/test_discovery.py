@@ -96,6 +96,12 @@ def test_a_broken_plugin_is_skipped_with_its_reason(install, source, reason):
         home(["broken"])
 
 
+def test_a_broken_plugin_that_leaves_only_ref_is_not_passed_over_in_silence(install):
+    install("broken", "import a_driver_that_is_absent")
+    with pytest.warns(ArmliteWarning, match="'broken' is skipped.*a_driver_that_is_absent"):
+        assert home() == "ref"
+
+
 def test_a_typo_is_answered_with_the_nearest_name(install):
     install("vulkan")
     with pytest.warns(ArmliteWarning, match="'vulcan' is skipped.*did you mean 'vulkan'"):

@@ -128,11 +128,14 @@ def select(
     for name in options.keys() - backends.keys() - named:
         if name not in (installed := backend_names()):
             raise ArmliteError(f"options are given for an unknown backend {name!r}{did_you_mean(name, installed)}")
-    if choices is not None:
-        if not backends:
-            raise ArmliteError(f"no backend is left to run on: {'; '.join(problems) or 'the list is empty'}")
-        for problem in problems:
-            warnings.warn(problem, ArmliteWarning, stacklevel=5)
+    if choices is None:
+        # Nobody named these, so they matter only if their absence leaves the model to the slow reference.
+        problems += [f"backend {name!r} is skipped: {failure}" for name, failure in _load_failures.items() if failure]
+        problems = [] if backends else problems
+    elif not backends:
+        raise ArmliteError(f"no backend is left to run on: {'; '.join(problems) or 'the list is empty'}")
+    for problem in problems:
+        warnings.warn(problem, ArmliteWarning, stacklevel=5)
     return list(backends.values())
 
 
