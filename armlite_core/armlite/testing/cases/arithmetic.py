@@ -132,6 +132,8 @@ def _axes(draw: Draw, x: Tensor) -> tuple[int, ...]:
     rank = x.info.rank
     if rank == 4 and draw.one_in(2):
         return 1, 2
+    if rank > 2 and draw.one_in(3):
+        return 0, -1, -rank  # apart, and one of them twice
     return (-1,) if draw.one_in(3) else tuple(draw.random.sample(range(-rank, 0), draw.random.randint(1, rank)))
 
 

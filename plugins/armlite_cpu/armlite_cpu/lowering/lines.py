@@ -52,6 +52,11 @@ def axes_last(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(rank), key=own.__contains__))
 
 
+def last_axes(rank: int, axes: Sequence[int]) -> tuple[int, ...]:
+    """Where `axes_last` puts the axes. A file may list one twice."""
+    return tuple(range(-len({axis % rank for axis in axes}), 0))
+
+
 @dataclass(frozen=True)
 class LineWork:
     """What a layer wants done to the lines of its first input."""

@@ -13,7 +13,7 @@ from armlite.layers import numerics
 from armlite_cpu.ir.types import I32, I64
 from armlite_cpu.kernels.normalization import LocalResponseLines, NormalizeLines, SoftmaxLines, TableSoftmaxLines
 from armlite_cpu.lowering.context import LAYERS, Lowering
-from armlite_cpu.lowering.lines import Extent, LineWork, add_lines, axes_last, extent_along, extent_of
+from armlite_cpu.lowering.lines import Extent, LineWork, add_lines, axes_last, extent_along, extent_of, last_axes
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import Address, constant
 
@@ -106,7 +106,7 @@ def _normalize_in_steps(descriptor: layers.Normalize, graph: Graph, x: Tensor, *
     else:
         order = axes_last(x.info.rank, descriptor.axes)
         x = graph.apply(layers.Transpose(permutation=order), x)
-        x = graph.apply(descriptor.replace(axes=tuple(range(-len(descriptor.axes), 0))), x)
+        x = graph.apply(descriptor.replace(axes=last_axes(x.info.rank, descriptor.axes)), x)
         x = graph.apply(layers.Transpose(permutation=tuple(map(order.index, range(len(order))))), x)
     for step, operand in zip((layers.Elementwise(op="mul"), layers.Elementwise(op="add")), operands):
         x = graph.apply(step, x, operand)

@@ -12,7 +12,7 @@ from armlite.layers import numerics
 from armlite_cpu.ir.types import F32, F64, I32, I64, Type
 from armlite_cpu.kernels.reduction import FindExtreme, ReduceLines
 from armlite_cpu.lowering.context import LAYERS, Lowering
-from armlite_cpu.lowering.lines import PLAIN_TYPES, LineWork, add_lines, axes_last, extent_along, extent_of
+from armlite_cpu.lowering.lines import PLAIN_TYPES, LineWork, add_lines, axes_last, extent_along, extent_of, last_axes
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import constant
 
@@ -33,7 +33,7 @@ def lower_reduce(lowering: Lowering, layer: Layer) -> None:
 
         def build(graph: Graph, x: Tensor) -> Tensor:
             moved = graph.apply(layers.Transpose(permutation=axes_last(source.rank, descriptor.axes)), x)
-            trailing = descriptor.replace(axes=tuple(range(-len(descriptor.axes), 0)))
+            trailing = descriptor.replace(axes=last_axes(source.rank, descriptor.axes))
             return graph.apply(trailing, moved, output=output.replace(ranked=False))
 
         lower_as(lowering, layer, build)
