@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from armlite import ArmliteError, Network, layers, optimize
+from armlite import ArmliteError, Network, layers, limits, optimize
 from armlite.backends import Backend, LayerRegistry, Rejected
 from tests.contract.toys import SHAPE, PlanarMemory, assert_right, chain, homes, named, random_graph, sine, toy
 
@@ -117,6 +117,7 @@ def test_random_graphs_on_random_backends(seed):
         ({"refusal": lambda self, layer: 1 / 0}, r"'faulty' failed to check.*ZeroDivisionError"),
         ({"refusal": lambda self, layer: False}, "must give a reason or None"),
         ({"refusal": lambda self, layer: ""}, "must give a reason or None"),
+        ({"refusal": lambda self, layer: limits.check("layers", 1 << 60, "it")}, "^it needs"),
         ({"compile": lambda self, subgraph: [][0]}, r"'faulty' failed to compile.*IndexError"),
         ({"compile": lambda self, subgraph: None}, r"'faulty'.*Workload"),
     ],

@@ -25,7 +25,10 @@ from pathlib import Path
 import numpy as np
 
 import armlite
+from armlite.backends import discovery
+from armlite.testing.trial import Trial
 from tests.fuzz import seeds
+from tests.fuzz.geometry import hostile_layer
 from tests.fuzz.mutations import hostile_integer, mutate
 
 # Small limits keep sound but large cases quick, so that whatever overruns a cap is something that no limit bounds.
@@ -64,6 +67,22 @@ def exercise(data, rng, backends=("ref", "cpu")):
     if None not in answers and all(tensor.dtype.itemsize == 1 for tensor in tensors):
         np.testing.assert_equal(answers[-1], answers[0], "the backends give different bytes")
     return stage if None in answers else "ran"
+
+
+def exercise_layer(rng):
+    """If the reference can run a hostile layer, cpu must give its answer and stay within its buffers."""
+    stage = "refused by validation"
+    try:
+        network, inputs = hostile_layer(rng)
+        stage = "refused by optimize or run"
+        for backend in "cpu", "ref":
+            armlite.optimize(network, [backend], threads=1).run(inputs)
+        network.evaluate(*inputs.values())
+    except armlite.ArmliteError as error:
+        _check_message(error)
+        return stage
+    Trial(discovery.create("cpu", {}, 1)).hold(network, {repr(network.layers[0].descriptor): inputs})
+    return "ran"
 
 
 def _inputs(model, rng):
@@ -152,6 +171,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--corpus", type=Path, help="a folder of further models to start from")
     parser.add_argument("--keep", type=Path, help="a folder for the files that show a fault")
+    parser.add_argument("--layers", action="store_true", help="build hostile layers in place of damaging files")
     arguments = parser.parse_args()
     for limit, value in LIMITS.items():
         setattr(armlite.limits, limit, value)
@@ -160,18 +180,24 @@ def main():
 
     def case(number):
         rng = random.Random(f"{arguments.seed}/{number}")
+        if arguments.layers:
+            return "a layer", None, rng
         name, data = rng.choice(groups[number % 2])
         return name, mutate(data, rng), rng
 
+    def run_case(number):
+        _, data, rng = case(number)
+        return exercise_layer(rng) if data is None else exercise(data, rng)
+
     outcomes, faults = collections.Counter(), []
     numbers = range(arguments.first, arguments.first + arguments.cases)
-    for number, outcome, details in supervise(numbers, lambda number: exercise(*case(number)[1:])):
+    for number, outcome, details in supervise(numbers, run_case):
         outcomes[outcome if details is None else "fault"] += 1
         if details is not None:
             name, data, _ = case(number)
             faults.append(fault := {"case": number, "model": name, "fault": outcome, "details": details})
             print(json.dumps(fault), file=sys.stderr, flush=True)
-            if arguments.keep:
+            if arguments.keep and data is not None:
                 arguments.keep.mkdir(parents=True, exist_ok=True)
                 (arguments.keep / f"{arguments.seed}-{number}").write_bytes(data)
         if outcomes.total() % 5000 == 0:

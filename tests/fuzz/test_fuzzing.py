@@ -50,3 +50,9 @@ def test_damaged_models_end_in_a_result_or_an_error():
     outcomes = report["outcomes"]
     assert sum(outcomes.values()) == 2000
     assert outcomes["ran"] > 300 and outcomes["refused by load"] > 300 and outcomes["refused by run"] > 0
+
+
+def test_hostile_layers_are_refused_or_run_correctly():
+    report = python("-m", "tests.fuzz.fuzzer", "--layers", "--cases", "400")
+    assert report["faults"] == []
+    assert report["outcomes"]["ran"] > 100

@@ -191,6 +191,21 @@ def test_each_run_counts_its_loops_afresh(monkeypatch, backend):
         assert model.run(np.float32([1, 2]))["y"].tolist() == [-1, -2]
 
 
+@pytest.mark.parametrize(
+    "descriptor",
+    [
+        layers.TransposeConv2d(padding="same", output_padding=(1 << 62, 0)),
+        layers.Conv2d(strides=(1 << 30,) * 2, padding=((0, 1 << 33),) * 2),
+    ],
+    ids=["uncropped output", "padded input"],
+)
+def test_an_empty_batch_does_not_hide_an_outsized_picture(descriptor):
+    network = Network()
+    network.output(network.apply(descriptor, network.input("x", (0, 1, 1, 1)), network.constant(ONE)))
+    with pytest.raises(armlite.ArmliteError, match="tensor_bytes"):
+        network.evaluate(ONE[:0])
+
+
 def test_tensors_that_are_never_alive_together_do_not_add_up(monkeypatch):
     network = Network()
     x = network.input("x", (1000,))

@@ -118,7 +118,7 @@ class TransposeConvolution(Filtering):
         kept = [slice(before, before + size) for (before, _), size in zip(window.pads, window.output)]
         full = [max(n * s + (k - 1) * d, crop.stop) for (n, s, d), k, crop in zip(axes, window.kernel, kept)]
         shape = (len(x), *full, len(weights))
-        limits.check("tensor_bytes", math.prod(shape) * x.itemsize, "the uncropped output")
+        limits.check("tensor_bytes", math.prod(size or 1 for size in shape) * x.itemsize, "the uncropped output")
         total = np.zeros(shape, x.dtype)
         for tap in itertools.product(*map(range, window.kernel)):
             region = [slice(t * d, t * d + n * s, s) for t, (n, s, d) in zip(tap, axes)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
@@ -34,8 +35,8 @@ class Window:
         """Each position in the kernel, with the input value that every output sees there."""
         spans = [(o - 1) * s + (k - 1) * d + 1 for o, s, k, d in self._axes()]
         pads = [(before, max(span - before - size, 0)) for span, (before, _), size in zip(spans, self.pads, self.input)]
-        padded_size = np.prod([size + sum(pad) for size, pad in zip(self.input, pads)], dtype=object)
-        limits.check("tensor_bytes", padded_size * x.shape[0] * x.shape[-1] * x.itemsize, "the padded input")
+        shape = [len(x), *(size + sum(pad) for size, pad in zip(self.input, pads)), x.shape[-1]]
+        limits.check("tensor_bytes", math.prod(size or 1 for size in shape) * x.itemsize, "the padded input")
         padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
         for tap in itertools.product(*map(range, self.kernel)):
             region = [slice(t * d, t * d + o * s, s) for t, (o, s, _, d) in zip(tap, self._axes())]

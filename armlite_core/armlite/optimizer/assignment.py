@@ -108,6 +108,8 @@ def _find_homes(
 def _refusal(backend: Backend, layer: Layer) -> str | None:
     try:
         reason = backend.refusal(layer)
+    except ArmliteError:
+        raise
     except Exception as error:
         raise _plugin_fault(backend, "check", layer, error) from error
     if reason is not None and not (isinstance(reason, str) and reason):
