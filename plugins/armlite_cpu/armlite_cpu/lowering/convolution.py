@@ -58,8 +58,8 @@ def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, group
     """Without a window, the input's pixels are the matrix's rows as they are."""
     layer = epilogue.layers[0]
     source, count = layer.inputs[0], math.prod(layer.outputs[0].info.sizes[:-1])
-    channels, itemsize, made = source.info.sizes[-1], x.type.itemsize, layer.outputs[0].info.sizes[-1]
-    if window and groups == 1 and slides_well(lowering.target, window, x, channels, made):
+    channels, itemsize = source.info.sizes[-1], x.type.itemsize
+    if window and groups == 1 and slides_well(lowering.target, window, x, layer.inputs[1].info):
         return sliding_operation(lowering, epilogue, window, x)
     packed = pack_layer(lowering, layer, x, groups, single_row=count == 1)
     panels, bound = packed.panels, finish_product(epilogue, x, packed)

@@ -9,7 +9,8 @@ import math
 
 import numpy as np
 
-from armlite.layers import Window
+from armlite import TensorInfo
+from armlite.layers import Window, numerics
 from armlite_cpu.kernels.base import ceil_div
 from armlite_cpu.kernels.border import Border
 from armlite_cpu.kernels.gemm import Lines
@@ -36,10 +37,13 @@ def _reach(window: Window, axis: int, outputs: int) -> int:
     return (outputs - 1) * window.strides[axis] + (window.kernel[axis] - 1) * window.dilations[axis] + 1
 
 
-def slides_well(target: Target, window: Window, x: Activations, taken: int, made: int) -> bool:
+def slides_well(target: Target, window: Window, x: Activations, weights: TensorInfo) -> bool:
     if len(window.kernel) != 2 or (x.magnitude > 255 and x.type.kind != "f"):
         return False
-    dot = target.layer_dot() if x.type.kind == "f" else target.byte_dot(2, True)
+    (made, *_, taken), middle = weights.sizes, 128 if weights.dtype == np.uint8 else 0
+    dot = gatherer = target.layer_dot() if x.type.kind == "f" else target.byte_dot(2, True)
+    if (numerics.parameters(weights)[1] != middle).any():  # only gathered rows have sums to correct for that
+        dot, gatherer = target.wide_dot(), target.byte_dot(2, False)
     vectors, width, depth = choose_vectors(dot, made), window.output[1], math.prod(window.kernel) * taken
     tallest, runs = dot.max_rows(vectors), math.prod(_runs(window))
     line_bytes = _reach(window, 1, width) * taken * dot.source.itemsize
@@ -47,9 +51,10 @@ def slides_well(target: Target, window: Window, x: Activations, taken: int, made
         return False
     line = min(ceil_div(width, rows) * tile_cycles(dot, rows, vectors, made) for rows in range(1, tallest + 1))
     sliding = line * runs * (ceil_div(depth // runs, dot.group) + 0.5) + window.strides[0] * line_bytes / 24
-    step = tile_cycles(dot, tallest, vectors, made) / tallest
-    gathering = _GATHER_CYCLES + depth * dot.source.itemsize / _GATHER_BYTES_PER_CYCLE
-    return sliding < width * (step * ceil_div(depth, dot.group) + gathering)
+    vectors = choose_vectors(gatherer, made)
+    step = tile_cycles(gatherer, gatherer.max_rows(vectors), vectors, made) / gatherer.max_rows(vectors)
+    gathering = _GATHER_CYCLES + depth * gatherer.source.itemsize / _GATHER_BYTES_PER_CYCLE
+    return sliding < width * (step * ceil_div(depth, gatherer.group) + gathering)
 
 
 def sliding_operation(lowering: Lowering, epilogue: Epilogue, window: Window, x: Activations) -> Operation:

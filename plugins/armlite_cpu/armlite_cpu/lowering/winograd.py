@@ -47,7 +47,7 @@ def plan_winograd(lowering: Lowering, layer: Layer, window: Window, x: Activatio
     ):
         return None
     dot, (made, *_, taken) = target.float_dot() if floats else target.wide_dot(), layer.inputs[1].info.sizes
-    direct, batch = dot if floats else target.byte_dot(2, True), layer.outputs[0].info.sizes[0]
+    direct, batch = target.layer_dot() if floats else target.byte_dot(2, True), layer.outputs[0].info.sizes[0]
     least = 0.85 * _product_cycles(target, direct, batch * math.prod(window.output), 9 * taken, made, 1)
     costs = {
         s: _cycles(target, dot, s, batch * math.prod(s.tiles(window)), taken, made)
