@@ -138,7 +138,7 @@ class Value:
 
     def pinned(self, constraint: str) -> Value:
         """The same value, in a register of this inline-assembly class. LLVM cannot move arithmetic across it."""
-        return self.code.emit(self.type, f'call {self.type} asm "", "={constraint},0"({self}) memory(none) nounwind')
+        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self}) nounwind')
 
     def to(self, element: Type) -> Value:
         """Convert each lane, as C does. A float must be in the range of an integer type that it goes to."""

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from armlite.backends import Array
 from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.types import F32, I8, I16, I32, U8, Type
 from armlite_cpu.ir.values import Pointer, Value
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot, WideDot
+from armlite_cpu.targets.taps import Pixels, Taps
 
 
 def _by_width(lanes: int, name: str) -> str:
@@ -58,6 +64,53 @@ class VnniDot(Dot):
 
     def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
         return total.code.call(f"llvm.x86.avx512.vpdpbusd.{self.lanes * 32}", total.type, total, inputs, weights)
+
+
+@dataclass(frozen=True)
+class ColumnTaps(Taps):
+    """Puts each channel's bytes from up to four kernel rows side by side, so that one dot product takes a column."""
+
+    dot: Dot
+    pieces: int
+    """Weights that do not fit a signed byte are the sum of two that do."""
+
+    name = "vpdpbusd"
+    weight = I8
+    sums = I32
+
+    def max_pixels(self, registers: int, kernel_width: int) -> int:
+        return max(min(registers - kernel_width * self.pieces - 6, 14), 1)
+
+    def pack(self, weights: Array) -> Array:
+        blocks, height = weights.shape[:2]
+        columns = np.pad(weights, ((0, 0), (0, 4 - height), (0, 0), (0, 0))).transpose(0, 2, 3, 1)
+        first = np.clip(columns, -128, 127)
+        packed = np.stack([first, columns - first][: self.pieces], axis=2).astype(np.int8).reshape(blocks, -1)
+        return np.pad(packed, ((0, 0), (0, -packed.shape[1] % (height * 4 * self.lanes))))
+
+    def centre(self, source: Type) -> int:
+        return -128 if source.kind == "i" else 0
+
+    def advance(
+        self, sums: list[Value], pixels: Pixels, weights: Pointer, rows: int, columns: Sequence[Sequence[int]]
+    ) -> list[Value]:
+        sums, size = list(sums), 4 * self.lanes
+        factors = [(weights + index * size).load(size) for index in range(len(columns[0]) * self.pieces)]
+        for column in sorted({column for taps in columns for column in taps}):
+            inputs = functools.reduce(operator.or_, (self._spread(pixels(row, column), row) for row in range(rows)))
+            inputs = inputs ^ 0x80 if pixels(0, column).type.kind == "i" else inputs
+            for pixel, taps in enumerate(columns):
+                for index, factor in enumerate(factors):
+                    if taps[index // self.pieces] == column:
+                        sums[pixel] = self.dot.multiply(sums[pixel], inputs, factor)
+        return sums
+
+    def _spread(self, channels: Pointer, row: int) -> Value:
+        """Each channel in its own lane, at this row's byte, with zeros around it."""
+        code, size = channels.code, 4 * self.lanes
+        picks = [index // 4 if index % 4 == row else 0x80 for index in range(size)]
+        repeated = channels.cast(U8).load(16).shuffle(list(range(16)) * (size // 16))
+        return code.call(_by_width(self.lanes, "pshuf.b"), repeated.type, repeated, code.constant(repeated.type, picks))
 
 
 class Avx2(Target):
@@ -127,6 +180,12 @@ class _Vnni(Avx2):
 
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         return VnniDot(self.lanes, self.registers)
+
+    def byte_taps(self, source: Type, weights: Array, unrolled: bool, largest_sum: int) -> Taps:
+        if not unrolled or len(weights) not in (3, 4) or weights.max() > 254:
+            return super().byte_taps(source, weights, unrolled, largest_sum)
+        pieces = 1 if weights.min() >= -128 and weights.max() <= 127 else 2
+        return ColumnTaps(self.lanes, self.byte_dot(2, True), pieces)
 
 
 class Avx2Vnni(_Vnni):

@@ -1,0 +1,31 @@
+"""Seeded property tests of every target against the reference, with each buffer between guard pages."""
+
+import pytest
+
+from armlite.testing import CASE_TYPES, check_backend
+from armlite_cpu.lowering import LAYERS
+from plugins.armlite_cpu.tests.support import NATIVE, WideStandIn, backend_for
+
+REGISTERED = {kind.__name__ for kind in LAYERS.types}
+TYPES = [name for name in CASE_TYPES if name in REGISTERED or name.islower()]
+
+
+@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("position", range(len(NATIVE)), ids=[kind.name for kind in NATIVE])
+def test_a_target_agrees_with_the_reference(position, name):
+    options, cases = {"target": NATIVE[position].name}, 8 if position == 0 else 3
+    report = check_backend("cpu", options, 1 + position % 2, [name], cases, seed=position, guarded=True)
+    report.raise_for_failures()
+    assert report.types[name].passed
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_sixteen_lanes_and_byte_products_agree_with_the_reference(name):
+    cases = 6 if name in ("Conv2d", "FullyConnected") else 2
+    report = check_backend(backend_for(WideStandIn), types=[name], cases=cases, seed=9, guarded=True)
+    report.raise_for_failures()
+    assert report.types[name].passed
+
+
+def test_the_kit_has_cases_for_every_layer_that_the_backend_takes():
+    assert set(CASE_TYPES) >= REGISTERED

@@ -1,0 +1,101 @@
+"""The ways of running a convolution that only larger shapes reach."""
+
+import numpy as np
+import pytest
+
+import armlite
+from armlite import Quantization
+from armlite.testing import assert_matches_reference
+from armlite_cpu.targets.x86 import Avx2
+from plugins.armlite_cpu.tests.support import NATIVE, Net, VnniStandIn, WideStandIn, backend_for, kernels
+
+BEST = backend_for(NATIVE[0])
+WITHOUT_BYTE_PRODUCTS = backend_for(next(kind for kind in NATIVE if "vnni" not in kind.name))
+DTYPES = ["float32", "int8", "uint8"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "channels", "padding", "threads"),
+    [
+        ((1, 28, 28, 32), 48, "same", 1),
+        ((2, 19, 23, 45), 37, "valid", 3),
+        ((1, 7, 7, 160), 130, "same", 2),
+        ((1, 14, 9, 64), 64, ((2, 0), (0, 3)), 1),
+    ],
+)
+def test_winograd_agrees_with_the_reference(dtype, shape, channels, padding, threads):
+    net = Net(dtype)
+    y = net.conv(net.picture(*shape), channels, 3, padding=padding)
+    net.output(net.relu(net.sum(y, net.picture(*y.shape, name="skip"))))
+    assert "winograd" in kernels(net, WITHOUT_BYTE_PRODUCTS, threads)[0]
+    assert_matches_reference(net, WITHOUT_BYTE_PRODUCTS, threads=threads, guarded=True)
+
+
+@pytest.mark.parametrize("weight", [127, -128])
+@pytest.mark.parametrize("channels", [32, 128, 512])
+def test_integer_winograd_is_exact_at_the_extremes(weight, channels):
+    net = armlite.Network()
+    x = net.input("x", (1, 16, 16, channels), "uint8", Quantization(1, 0))
+    weights = net.constant(np.full((32, 3, 3, channels), weight, np.int8), Quantization(1, 0))
+    net.output(net.conv2d(x, weights, padding="same"))
+    assert_matches_reference(net, WITHOUT_BYTE_PRODUCTS, {"x": np.full(x.shape, 255, np.uint8)})
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_spoils_only_its_own_windows(odd):
+    net = Net()
+    net.output(net.conv(net.picture(1, 28, 28, 32), 32, 3), "y")
+    assert "winograd" in kernels(net, BEST)[0]
+    model, x = armlite.optimize(net, [BEST], threads=2), np.ones((1, 28, 28, 32), np.float32)
+    clean = model.run(x)["y"]
+    spoilt = x.copy()
+    spoilt[0, 9, 14, 5] = odd
+    expected = np.zeros((28, 28), bool)
+    expected[8:11, 13:16] = True
+    assert np.array_equal(~np.isfinite(model.run(spoilt)["y"][0]).all(axis=-1), expected)
+    assert np.array_equal(model.run(x)["y"], clean)
+
+
+@pytest.mark.parametrize("backend", [BEST, backend_for(WideStandIn)], ids=["best", "wide"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("kernel", "strides", "dilations"), [(3, 2, 1), (5, (1, 3), 1), (3, 1, (2, 3))])
+def test_a_first_layer_agrees_with_the_reference(backend, dtype, kernel, strides, dilations):
+    net = Net(dtype)
+    net.output(net.conv(net.picture(2, 61, 167, 3), 16, kernel, strides=strides, dilations=dilations))
+    assert_matches_reference(net, backend, threads=3, guarded=True)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("strides", "dilations"), [(1, 1), (2, 1), (1, 3)])
+def test_depthwise_through_byte_products_agrees_with_the_reference(dtype, strides, dilations):
+    net = Net(dtype)
+    net.output(net.depthwise(net.picture(2, 13, 31, 43), strides=strides, dilations=dilations))
+    backend = backend_for(VnniStandIn if Avx2 in NATIVE else WideStandIn)
+    assert ("vpdpbusd" in kernels(net, backend)[0]) == (Avx2 in NATIVE)
+    assert_matches_reference(net, backend, guarded=True)
+
+
+def test_a_first_layer_reads_its_windows_in_place():
+    net = Net()
+    net.output(net.conv(net.picture(1, 224, 224, 3), 16, 3, strides=2))
+    assert "sliding" in kernels(net, BEST)[0]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "channels", "kernel", "groups"), [((1, 5, 5, 700), 523, 1, 1), ((3, 21, 20, 96), 72, 2, 3)]
+)
+def test_large_weights_and_groups_are_shared_among_threads(dtype, shape, channels, kernel, groups):
+    net = Net(dtype)
+    net.output(net.conv(net.picture(*shape), channels, kernel, groups))
+    assert_matches_reference(net, BEST, threads=4, guarded=True)
+
+
+def test_sums_of_16_bit_activations_may_pass_32_bits():
+    net = armlite.Network()
+    x = net.input("x", (3, 2000), "int16", Quantization(1, 0))
+    weights = net.constant(np.full((9, 2000), 127, np.int8), Quantization(1, 0))
+    net.output(net.fully_connected(x, weights, np.arange(9) << 30, output=Quantization(2**20, 0)), "y")
+    got = armlite.optimize(net, ["cpu"], fallback=False).run(np.full((3, 2000), 32767, np.int16))["y"]
+    assert got.tolist() == [[round(2000 * 127 * 32767 / 2**20) + 1024 * n for n in range(9)]] * 3
