@@ -40,21 +40,25 @@ class Move(Kernel):
                 index = nest.enter_context(b.loop(0, size, block))
                 at = index.min(size - block) if block > 1 else index
                 source, output = source + at * source_stride, output + at * output_stride
-            self.move_tile(source.cast(self.element), output.cast(self.element))
+            self.move_tile(b, source.cast(self.element), output.cast(self.element))
 
-    def move_tile(self, source: Pointer, output: Pointer) -> None:
+    def move_tile(self, b: Builder, source: Pointer, output: Pointer) -> None:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class TransposeTiles(Move):
-    """The tile's first axis is dense in the output, and its second in the source. Both sizes are powers of two."""
+    """The tile's first axis is dense in the output, and its second in the source. All sizes are powers of two."""
 
-    def move_tile(self, source: Pointer, output: Pointer) -> None:
-        rows, columns = self.tile
-        loaded = load_columns([source + row * rows.source for row in range(rows.size)], columns.size)
-        for index, column in enumerate(loaded):
-            (output + index * columns.output).store(column)
+    part: tuple[int, int]
+    """How much of the tile is in registers at once."""
+
+    def move_tile(self, b: Builder, source: Pointer, output: Pointer) -> None:
+        (rows, columns), (height, width) = self.tile, self.part
+        with b.loop(0, rows.size, height) as top, b.loop(0, columns.size, width) as left:
+            source, output = source + (top * rows.source + left), output + (left * columns.output + top)
+            for index, column in enumerate(load_columns([source + n * rows.source for n in range(height)], width)):
+                (output + index * columns.output).store(column)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class CopyTiles(Move):
     shuffles: bool
     """Without this, a stretch ends wherever the source has a gap."""
 
-    def move_tile(self, source: Pointer, output: Pointer) -> None:
+    def move_tile(self, b: Builder, source: Pointer, output: Pointer) -> None:
         places = [(0, 0)]
         for axis in self.tile:
             places = [(to + n * axis.output, at + n * axis.source) for to, at in places for n in range(axis.size)]

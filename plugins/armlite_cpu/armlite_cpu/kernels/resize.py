@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from armlite.layers.resize import WEIGHT_BITS
@@ -21,7 +21,8 @@ class Interpolate(Kernel):
     Its arguments are the first and the end output row, the pixels of an output row, the elements of a source row, the
     source, the output, local memory for `row_taps` rows and the pitch of those. Then come the tables for rows and for
     columns: each is int32 source indices and then weights, `[outputs, taps]`. An output's indices are consecutive,
-    apart from repeats. 8-bit pictures take two integer weights on each axis.
+    apart from repeats. 8-bit pictures take two integer weights on each axis. The last argument gives, for each output
+    row, the end of the rows that have the same sources, and are blended together.
     """
 
     type: Type
@@ -39,9 +40,13 @@ class Interpolate(Kernel):
         first, end, pixels, source_pitch = (b.integer() for _ in range(4))
         source, output, local, pitch = b.pointer(self.type), b.pointer(self.type), b.pointer(self.sums), b.integer()
         rows, row_weights, columns, column_weights = map(b.pointer, (I32, self.sums) * 2)
+        ends = b.pointer(I32)
         taps, length, held = self.row_taps, pixels * self.channels, b.array(I64, self.row_taps)
         held.store(b.constant(I64.times(taps), -1))
-        with b.loop(first, end) as row:
+        following = b.variable(first)
+        with b.forever() as done:
+            row = following.value
+            b.leave(done, row >= end)
             with b.loop(0, taps) as tap:
                 wanted = (rows + row * taps + tap).load().to(I64)
                 slot = wanted % taps
@@ -50,8 +55,12 @@ class Interpolate(Kernel):
                     tables = columns, column_weights
                     self._resize_row(b, target, source + wanted * source_pitch, local + slot * pitch, pixels, tables)
             resized = [local + (rows + row * taps + tap).load().to(I64) % taps * pitch for tap in range(taps)]
-            weights = [(row_weights + row * taps + tap).load() for tap in range(taps)]
-            self._blend_rows(b, resized, weights, output + row * length, length)
+            following.value = stop = (ends + row).load().to(I64).min(end)
+            with b.loop(0, length, self.width) as start:
+                at = start.min(length - self.width)
+                blend = self._blender([(line + at).load(self.width) for line in resized])
+                with b.loop(row, stop) as each:
+                    (output + at + each * length).store(blend(row_weights + each * taps))
 
     def _resize_row(
         self, b: Builder, target: Target, source: Pointer, output: Pointer, pixels: Value, tables: Sequence[Pointer]
@@ -70,24 +79,23 @@ class Interpolate(Kernel):
 
             in_pieces(b, self.channels, 4 * lanes, piece)
 
-    def _blend_rows(
-        self, b: Builder, rows: Sequence[Pointer], weights: Sequence[Value], output: Pointer, length: Value
-    ) -> None:
-        # With this many more bits in the weights, the result is the top byte whatever its sign.
-        spare = 24 - 2 * WEIGHT_BITS if self.sums == I32 else 0
-        weights = [(weight << spare if spare else weight).splat(self.width) for weight in weights]
-        with b.loop(0, length, self.width) as start:
-            at = start.min(length - self.width)
-            total = self._weighted([(row + at).load(self.width) for row in rows], weights, spare)
-            if self.sums == I32:
-                total = ((total + (1 << 23)).to(U32) >> 24).to(self.type)
-            elif self.type != F32:
-                total = quantized(total, b.constant(F32, 0), self.type)
-            (output + at).store(total)
+    def _blender(self, values: Sequence[Value]) -> Callable[[Pointer], Value]:
+        """The function from an output row's weights to what it stores."""
+        if self.sums == I32:
+            # With this many more bits in the weights, the result is the top byte whatever its sign.
+            spare = 24 - 2 * WEIGHT_BITS
+            base, slope = (values[0] << (WEIGHT_BITS + spare)) + (1 << 23), (values[1] - values[0]) << spare
+            return lambda weights: ((slope * (weights + 1).load() + base).to(U32) >> 24).to(self.type)
 
-    def _weighted(self, values: Sequence[Value], weights: Sequence[Value], spare: int = 0) -> Value:
+        def blend(weights: Pointer) -> Value:
+            total = self._weighted(values, [(weights + tap).load() for tap in range(len(values))])
+            return total if self.type == F32 else quantized(total, total.code.constant(F32, 0), self.type)
+
+        return blend
+
+    def _weighted(self, values: Sequence[Value], weights: Sequence[Value]) -> Value:
         if self.sums == I32:  # the weights add up to a power of two, which saves a multiplication
-            return (values[0] << (WEIGHT_BITS + spare)) + (values[1] - values[0]) * weights[1]
+            return (values[0] << WEIGHT_BITS) + (values[1] - values[0]) * weights[1]
         total = values[0] * weights[0]
         for value, weight in zip(values[1:], weights[1:]):
             total = value.mul_add(weight, total)

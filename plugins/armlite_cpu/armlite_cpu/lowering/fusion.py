@@ -14,6 +14,7 @@ from armlite_cpu.ir.types import Type
 from armlite_cpu.lowering import expression
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.expression import BoundFormula, Expression
+from armlite_cpu.program import Address
 
 _MAX_LAYERS = 8
 _FUSIBLE = (layers.Elementwise, layers.Unary, layers.Select, layers.Cast, layers.Quantize, layers.Dequantize)
@@ -68,6 +69,20 @@ def matrix_strides(shape: Sequence[int], full: Sequence[int]) -> tuple[int, int]
     return (channels, int(channels > 1)) if tuple(leading) == tuple(full[:-1]) else None
 
 
+def destination(lowering: Lowering, result: Tensor) -> tuple[Address, int]:
+    """Where to write a result, and the elements from one row of channels to the next.
+
+    That is straight into a concatenation of channels, if nothing else reads it.
+    """
+    shape, join = result.info.sizes, lowering.sole_reader(result)
+    if join and isinstance(join.descriptor, layers.Concat) and join.descriptor.axis in (-1, len(shape) - 1):
+        before = sum(part.info.sizes[-1] for part in join.inputs[: join.inputs.index(result)])
+        if math.prod(shape[:-1]) > 1:
+            lowering.delivered.add(result)
+            return lowering.address(join.outputs[0]) + before * result.dtype.itemsize, join.outputs[0].info.sizes[-1]
+    return lowering.address(result), shape[-1]
+
+
 class Epilogue:
     """What a kernel over rows by channels does with its sums: the layer's own last steps, then the layers after it.
 
@@ -92,12 +107,7 @@ class Epilogue:
             self._read_unpadded(lowering.put_off[tensor])
         write_layers(lowering, self.draft, chain)
         strides = [matrix_strides(source.shape, self._shape) or (0, 0) for source in self.draft.sources]
-        address, pitch = lowering.address(self.result), self._shape[-1]
-        if (join := self._channel_concat()) is not None:
-            before = join.inputs[: join.inputs.index(self.result)]
-            address = lowering.address(join.outputs[0]) + sum(t.info.sizes[-1] * t.dtype.itemsize for t in before)
-            pitch = join.outputs[0].info.sizes[-1]
-            lowering.delivered.add(self.result)
+        address, pitch = destination(lowering, self.result)
         return self.draft.bind(self.result, address, (pitch, 1), strides)
 
     def _read_unpadded(self, pad: Layer) -> None:
@@ -110,12 +120,6 @@ class Epilogue:
         draft.terms[padded] = draft.apply(
             "select", exists, values, draft.number(pad.descriptor.fill(source.info), type)
         )
-
-    def _channel_concat(self) -> Layer | None:
-        reader = self._lowering.sole_reader(self.result)
-        if reader is None or not isinstance(reader.descriptor, layers.Concat) or math.prod(self._shape[:-1]) == 1:
-            return None
-        return reader if reader.descriptor.axis in (-1, len(self._shape) - 1) else None
 
     def _accepts(self, layer: Layer) -> bool:
         # A long function would be copied for each vector of a tile, and crowd its registers.

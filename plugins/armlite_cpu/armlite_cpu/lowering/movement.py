@@ -14,7 +14,7 @@ from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.kernels.movement import Axis
 from armlite_cpu.lowering.context import LAYERS, Lowering
-from armlite_cpu.lowering.strided import Copy, add_copies, byte_strides, rearranged
+from armlite_cpu.lowering.strided import Copy, add_copies, add_rearranged, byte_strides, rearranged
 from armlite_cpu.program import constant
 
 _MAX_PAD_PIECES = 3**6
@@ -22,21 +22,19 @@ _MAX_PAD_PIECES = 3**6
 
 @LAYERS.register(layers.Transpose)
 def lower_transpose(lowering: Lowering, layer: Layer) -> None:
-    descriptor, (x,), (result,) = layer.descriptor, layer.inputs, layer.outputs
+    descriptor, (x,) = layer.descriptor, layer.inputs
     assert isinstance(descriptor, layers.Transpose)
     strides = [byte_strides(x)[axis] for axis in descriptor.permutation]
-    copies = rearranged(lowering, result, lowering.address(x), result.info.sizes, strides)
-    add_copies(lowering, layer, "transpose", copies)
+    add_rearranged(lowering, layer, "transpose", lowering.address(x), strides)
 
 
 @LAYERS.register(layers.Slice)
 def lower_slice(lowering: Lowering, layer: Layer) -> None:
-    descriptor, (x,), (result,) = layer.descriptor, layer.inputs, layer.outputs
+    descriptor, (x,) = layer.descriptor, layer.inputs
     assert isinstance(descriptor, layers.Slice)
     cuts = list(zip(descriptor.ranges(x.info.sizes), byte_strides(x)))
     source = lowering.address(x) + sum(cut.start * stride for cut, stride in cuts)
-    strides = [cut.step * stride for cut, stride in cuts]
-    add_copies(lowering, layer, "slice", rearranged(lowering, result, source, result.info.sizes, strides))
+    add_rearranged(lowering, layer, "slice", source, [cut.step * stride for cut, stride in cuts])
 
 
 @LAYERS.register(layers.Split)
@@ -56,8 +54,7 @@ def lower_broadcast(lowering: Lowering, layer: Layer) -> None:
     (x,), (result,) = layer.inputs, layer.outputs
     strides = [0] * (result.info.rank - x.info.rank)
     strides += [stride * (size > 1) for size, stride in zip(x.info.sizes, byte_strides(x))]
-    copies = rearranged(lowering, result, lowering.address(x), result.info.sizes, strides)
-    add_copies(lowering, layer, "broadcast", copies)
+    add_rearranged(lowering, layer, "broadcast", lowering.address(x), strides)
 
 
 @LAYERS.register(layers.Tile)

@@ -87,6 +87,12 @@ def _taps(descriptor: layers.Resize, source: TensorInfo, axis: int | None) -> tu
     return indices, weights.astype(np.float32)
 
 
+def _run_ends(rows: Array) -> Array:
+    """For each row of the table, the next one that differs."""
+    starts = np.append(1 + np.flatnonzero(np.diff(rows, axis=0).any(axis=1)), len(rows))
+    return np.repeat(starts, np.diff(starts, prepend=0)).astype(np.int32)
+
+
 def _interpolate(lowering: Lowering, layer: Layer, descriptor: layers.Resize, axes: Sequence[int]) -> None:
     (x,), (result,), lanes = layer.inputs, layer.outputs, lowering.target.lanes
     sizes, vertical = x.info.sizes, axes[0] if len(axes) == 2 else None
@@ -94,7 +100,8 @@ def _interpolate(lowering: Lowering, layer: Layer, descriptor: layers.Resize, ax
     columns, column_weights = _taps(descriptor, x.info, axes[-1])
     pictures, height = math.prod(sizes[: axes[0]]), 1 if vertical is None else sizes[vertical]
     rows, row_weights = rows + height * np.arange(pictures)[:, None, None], np.tile(row_weights, (pictures, 1))
-    tables = list(map(constant, (rows.astype(np.int32), row_weights, columns.astype(np.int32), column_weights)))
+    rows, columns = rows.reshape(row_weights.shape).astype(np.int32), columns.astype(np.int32)
+    tables = list(map(constant, (rows, row_weights, columns, column_weights, _run_ends(rows))))
     channels, (count, row_taps) = math.prod(sizes[axes[-1] + 1 :]), row_weights.shape
     length, addresses = len(columns) * channels, (lowering.address(x), lowering.address(result))
     kernel = Interpolate(Type.of(x.dtype), channels, row_taps, columns.shape[1], min(4 * lanes, floor_power(length)))

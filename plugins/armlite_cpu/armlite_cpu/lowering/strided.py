@@ -14,13 +14,17 @@ from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.base import floor_power
 from armlite_cpu.kernels.movement import Axis, CopyTiles, Move, TransposeTiles
 from armlite_cpu.lowering.context import Lowering
-from armlite_cpu.program import Address, Chunk, Operation
+from armlite_cpu.lowering.fusion import destination
+from armlite_cpu.program import Address, Chunk, Operation, Rows, spans
 from armlite_cpu.targets.base import Target
 
 _SHARES = 256
 _TILE_VECTORS = 8
 _UNROLL = 4
 _ENOUGH_TO_SHARE = 16
+_LINE_BYTES = 64
+_CROWDED_BYTES = 512
+"""Lines that are a multiple of this apart compete for a few sets of the cache."""
 
 
 class Copy(NamedTuple):
@@ -50,15 +54,35 @@ def rearranged(
     lowering: Lowering, result: Tensor, source: Address, sizes: Sequence[int], strides: Iterable[int]
 ) -> list[Copy]:
     """The copy that makes `result` from a strided source, or none if it is now a view of that source."""
-    itemsize = result.dtype.itemsize
-    axes = list(map(Axis, sizes, strides, dense_strides(sizes, itemsize)))
-    if all(axis.source == axis.output for axis in axes if axis.size > 1):
+    itemsize, strides = result.dtype.itemsize, list(strides)
+    writes = dense_strides(sizes, itemsize)
+    if all(size == 1 or read == write for size, read, write in zip(sizes, strides, writes)):
         lowering.alias(result, source)
         return []
-    return [Copy(source, lowering.address(result), axes, itemsize)]
+    (output, pitch), channels = destination(lowering, result), result.info.sizes[-1]
+    writes = [write if write < channels * itemsize else write // channels * pitch for write in writes]
+    return [Copy(source, output, list(map(Axis, sizes, strides, writes)), itemsize)]
 
 
-def add_copies(lowering: Lowering, layer: Layer, name: str, copies: Iterable[Copy]) -> None:
+def add_rearranged(lowering: Lowering, layer: Layer, name: str, source: Address, strides: Iterable[int]) -> None:
+    """Make the layer's output from a source with a stride for each of its axes."""
+    (x,), (result,) = layer.inputs, layer.outputs
+    copies = rearranged(lowering, result, source, result.info.sizes, strides)
+
+    def emit_rows(chunk: Chunk, start: int, stop: int) -> None:
+        source, output, (batch, rows, *axes), itemsize = copies[0]
+        for picture, first, end in spans(start, stop, rows.size):
+            at, to = picture * batch.source + first * rows.source, picture * batch.output + first * rows.output
+            band = Copy(source + at, output + to, [rows._replace(size=end - first), *axes], itemsize)
+            call_copy(chunk, lowering.target, band)
+
+    rows = None
+    if copies and result.info.rank == 4:  # it may read any of its source, and so can only start a chain of bands
+        rows = Rows(x, False, result, copies[0].output, lambda *_: (0, 0), emit_rows)
+    add_copies(lowering, layer, name, copies, rows)
+
+
+def add_copies(lowering: Lowering, layer: Layer, name: str, copies: Iterable[Copy], rows: Rows | None = None) -> None:
     """One operation for copies whose outputs do not overlap. A share is the same fraction of each."""
     planned = [
         (copy, _plan(tuple(copy.axes), copy.itemsize, lowering.target.vector_bytes))
@@ -71,7 +95,7 @@ def add_copies(lowering: Lowering, layer: Layer, name: str, copies: Iterable[Cop
             _call_share(chunk, copy, plan, start, stop)
 
     if planned:
-        lowering.add(Operation((layer,), name, _SHARES, sum(plan.cycles for _, plan in planned), emit))
+        lowering.add(Operation((layer,), name, _SHARES, sum(plan.cycles for _, plan in planned), emit, rows=rows))
 
 
 def call_copy(chunk: Chunk, target: Target, copy: Copy) -> None:
@@ -99,8 +123,9 @@ def _plan(given: tuple[Axis, ...], itemsize: int, vector_bytes: int) -> Plan:
     blocks = _transposing_tile(axes, SEGMENT_BYTES // unit, wide)
     kernel: Move
     if blocks:
-        tile, order, loops = _split(axes, blocks, unit)
-        kernel = TransposeTiles(element, tile, order)
+        tile, order, loops = _split(axes, _whole_lines(axes, blocks, unit), unit)
+        height, width = blocks.values()
+        kernel = TransposeTiles(element, tile, order, (height, width))
     else:
         lanes = wide if unit >= 4 or all(axis.source == 0 for axis in axes) else SEGMENT_BYTES // unit
         blocks = _shuffling_tile(axes, lanes) if run < SEGMENT_BYTES else {}
@@ -138,17 +163,31 @@ def _transposing_tile(axes: Sequence[Axis], segment: int, lanes: int) -> dict[in
     return {0: min(lanes, floor_power(axes[0].size)), across: min(segment, floor_power(axes[across].size))}
 
 
+def _whole_lines(axes: Sequence[Axis], blocks: dict[int, int], unit: int) -> dict[int, int]:
+    """Widen a transposing tile to use up the cache lines that would evict each other before the next tile's turn."""
+    rows, columns = blocks
+    crowded = {rows: axes[columns].output, columns: axes[rows].source}
+    return {
+        index: block
+        if crowded[index] * unit % _CROWDED_BYTES
+        else min(_LINE_BYTES // unit, floor_power(axes[index].size))
+        for index, block in blocks.items()
+    }
+
+
 def _shuffling_tile(axes: Sequence[Axis], lanes: int) -> dict[int, int]:
     """Blocks that fill vectors of output and use up vectors of source, if few shuffles do that."""
-    blocks = _dense_blocks([(axis.output, axis.size) for axis in axes], lanes)
-    for index, block in _dense_blocks([(abs(axis.source), axis.size) for axis in axes], lanes).items():
-        blocks[index] = max(block, blocks.get(index, 1))
-    offsets = {0}
-    for index, block in blocks.items():
-        offsets = {offset + step * abs(axes[index].source) for offset in offsets for step in range(block)}
-    count, loads = math.prod(blocks.values()), len({offset // lanes for offset in offsets})
-    is_worthwhile = axes and axes[0].output == 1 and count <= _TILE_VECTORS * lanes and 2 * loads <= count
-    return blocks if is_worthwhile else {}
+    if not axes or axes[0].output != 1:
+        return {}
+    writes = _dense_blocks([(axis.output, axis.size) for axis in axes], lanes)
+    reads = _dense_blocks([(abs(axis.source), axis.size) for axis in axes], lanes)
+    for blocks in ({index: max(writes.get(index, 1), reads.get(index, 1)) for index in writes | reads}, writes):
+        offsets = {0}
+        for index, block in blocks.items():
+            offsets = {offset + step * abs(axes[index].source) for offset in offsets for step in range(block)}
+        if 2 * len({offset // lanes for offset in offsets}) <= math.prod(blocks.values()) <= _TILE_VECTORS * lanes:
+            return blocks
+    return {}
 
 
 def _dense_blocks(axes: Sequence[tuple[int, int]], lanes: int) -> dict[int, int]:
