@@ -11,10 +11,13 @@ import numpy as np
 from armlite.errors import ArmliteError, NotYetKnown, require
 from armlite.graph import Graph
 from armlite.importers.onnx.builder import Builder
-from armlite.importers.onnx.dtypes import Unsupported
+from armlite.importers.onnx.dtypes import Type, Unsupported, type_code
 from armlite.importers.onnx.operators import OPERATORS
+from armlite.layers import Cast
 from armlite.layers.deferred import Deferred, Operator
-from armlite.tensor import Tensor, TensorInfo
+from armlite.tensor import Tensor
+
+_ABOUT_TYPES = ("Cast", "CastLike", "BitCast")
 
 
 @dataclass(eq=False)
@@ -53,6 +56,8 @@ def add_node(
 ) -> Sequence[Tensor]:
     """Add the layers of an operator, or a `Deferred` layer if they depend on something that is not known yet."""
     inputs, attributes = _bind(graph, kind, inputs, attributes)
+    if kind not in _ABOUT_TYPES and any(tensor and tensor.dtype == np.float16 for tensor in inputs):
+        return _in_float32(graph, kind, opset, inputs, attributes, outputs)
     node = Node(kind, opset, attributes, tuple(tensor is not None for tensor in inputs), outputs)
     builder, count = node.builder(graph), len(graph.layers)
     present = [tensor for tensor in inputs if tensor is not None]
@@ -62,11 +67,27 @@ def add_node(
         except NotYetKnown:
             graph.truncate(count)
     shapes = [*builder.expected, *[None] * outputs][:outputs]
-    results = tuple(
-        TensorInfo(shape or (), OPERATORS[kind].output_type(index, inputs, attributes), ranked=shape is not None)
-        for index, shape in enumerate(shapes)
-    )
+    results = tuple(OPERATORS[kind].output_info(index, shape, inputs, attributes) for index, shape in enumerate(shapes))
     return graph.apply_all(Deferred(operator=node, results=results), *present)
+
+
+def _in_float32(
+    graph: Graph, kind: str, opset: int, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], outputs: int
+) -> Sequence[Tensor]:
+    """Half-precision operators compute in float32, which backends have kernels for, and do not round in between."""
+
+    def cast(tensor: Tensor, dtype: Type) -> Tensor:
+        source = graph.producer(tensor)
+        if source and isinstance(source.descriptor, Cast) and source.inputs[0].dtype == dtype == np.float32:
+            return source.inputs[0]
+        return add_node(graph, "Cast", opset, [tensor], {"to": type_code(dtype)}, 1)[0]
+
+    wide = [
+        cast(tensor, np.dtype(np.float32)) if tensor and tensor.dtype == np.float16 else tensor for tensor in inputs
+    ]
+    results = add_node(graph, kind, opset, wide, attributes, outputs)
+    dtypes = [OPERATORS[kind].output_info(index, None, inputs, attributes).dtype for index in range(outputs)]
+    return [cast(result, dtype) if dtype == np.float16 else result for result, dtype in zip(results, dtypes)]
 
 
 def _bind(

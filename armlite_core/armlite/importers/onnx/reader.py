@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from armlite._limits import limits
 from armlite.backends import discovery
@@ -20,7 +20,7 @@ from armlite.importers.onnx import definitions, wire
 from armlite.importers.onnx.control import CONTROL_FLOW
 from armlite.importers.onnx.dtypes import Unsupported, numpy_type
 from armlite.importers.onnx.operators import OPERATORS
-from armlite.importers.onnx.records import Body, Step, running_order
+from armlite.importers.onnx.records import Body, Step, running_order, without_sequences
 from armlite.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from armlite.importers.onnx.tensors import Tensors
 from armlite.tensor import Array, Tensor, TensorInfo
@@ -54,25 +54,31 @@ class Reader:
 
     def _graph(self, graph: GraphProto, initializers: Iterable[wire.Stored], context: _Context) -> Body:
         body = self._body([_text(v.name) for v in graph.input], [_text(v.name) for v in graph.output], graph, context)
-        used = set(body.captured)
-        readers: dict[str, Callable[[], Array]] = {
-            **{_text(t.proto.name): functools.partial(self._tensors.dense, t.proto, t.raw_data) for t in initializers},
-            **{_text(t.values.name): functools.partial(self._tensors.sparse, t) for t in graph.sparse_initializer},
-        }
-        # Old exporters list the weights among the inputs.
-        used.update(name for name in body.inputs if name in readers)
-        body.inputs = [name for name in body.inputs if name not in readers]
-        for name, read in readers.items():
-            if name in used:
+        stored: dict[str, wire.Stored | SparseTensorProto] = {_text(each.proto.name): each for each in initializers}
+        stored |= {_text(each.values.name): each for each in graph.sparse_initializer}
+        body.inputs = [name for name in body.inputs if name not in stored]  # old exporters list the weights there
+        read_as_is = {*body.outputs, *(name for step in body.steps for name in step.captured)}
+        read_as_is.update(
+            name for step in body.steps if not step.kind.endswith("DequantizeLinear") for name in step.inputs
+        )
+        for name in dict.fromkeys(body.captured):
+            if name in stored:
                 with self._noting(f"tensor {name!r}"):
-                    body.constants[name] = read()
+                    body.constants[name] = self._constant(stored[name], only_dequantised=name not in read_as_is)
         custom = {name for step in body.steps if step.custom for name in step.outputs}
         for port in (*graph.input, *graph.output, *(port for port in graph.value_info if port.name in custom)):
-            if port.name not in readers and port.name not in body.declared:
+            if port.name not in stored and port.name not in body.declared:
                 with self._noting(f"tensor {port.name!r}"):
                     if info := _declared(port.type):
                         body.declared[port.name] = info
         return body
+
+    def _constant(self, stored: wire.Stored | SparseTensorProto, only_dequantised: bool) -> Array:
+        if not isinstance(stored, wire.Stored):
+            return self._tensors.sparse(stored)
+        if only_dequantised and stored.proto.data_type in (TensorProto.INT4, TensorProto.UINT4):
+            return self._tensors.nibbles(stored.proto, stored.raw_data)
+        return self._tensors.dense(stored.proto, stored.raw_data)
 
     def _body(
         self, inputs: list[str], outputs: list[str], source: GraphProto | FunctionProto, context: _Context
@@ -80,7 +86,7 @@ class Reader:
         limits.check("subgraph_depth", context.depth, "the nesting of subgraphs and functions")
         self._nodes += len(source.node) + 1
         limits.check("layers", self._nodes, "the model")
-        steps = running_order([self._step(node, context) for node in source.node], outputs)
+        steps = running_order(without_sequences([self._step(node, context) for node in source.node]), outputs)
         for step in steps:
             if step.problem:
                 self._problems[step.problem].append(f"node {step.name!r}")

@@ -54,6 +54,25 @@ class Body:
         return [name for name in used if name not in own]
 
 
+def without_sequences(steps: Sequence[Step]) -> list[Step]:
+    """Graphs hold no sequences, but one that is split only to be indexed, as PyTorch exports `chunk`, needs none."""
+    splits = {step.outputs[0]: step for step in steps if step.kind == "SplitToSequence" and step.outputs}
+
+    def merged(step: Step) -> Step:
+        if step.kind != "SequenceAt" or len(step.inputs) != 2 or step.attributes or step.inputs[0] not in splits:
+            return step
+        split = splits[step.inputs[0]]
+        if not set(split.attributes) <= {"axis", "keepdims"} or not all(
+            type(v) is int for v in split.attributes.values()
+        ):
+            return step
+        return Step(
+            "armlite.Piece", step.name, step.opset, [step.inputs[1], *split.inputs], step.outputs, split.attributes
+        )
+
+    return list(map(merged, steps))
+
+
 def running_order(steps: Sequence[Step], outputs: Sequence[str]) -> list[Step]:
     """The steps that the outputs need, each after those that it reads from, and otherwise in the file's order."""
     makers: dict[str, int] = {}

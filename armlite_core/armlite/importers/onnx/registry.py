@@ -13,12 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-import numpy as np
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from armlite.errors import printable
 from armlite.importers.onnx.dtypes import Type, Unsupported
-from armlite.tensor import Tensor
+from armlite.tensor import Shape, Tensor, TensorInfo
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
@@ -90,13 +89,17 @@ class Lowering:
             rest[name] = group(**{each.name: rest.pop(each.name) for each in fields(group) if each.name in rest})
         return rest
 
-    def output_type(self, index: int, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Type:
+    def output_info(
+        self, index: int, shape: Shape | None, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> TensorInfo:
+        """What is certain of an output while the operator waits. Without a shape, even its rank is open."""
         rule = self.gives[min(index, len(self.gives) - 1)]
         if isinstance(rule, int):
             partner = inputs[rule]
             assert partner is not None
-            return partner.dtype
-        return np.dtype(rule) if isinstance(rule, str) else rule(inputs, attributes)
+            return partner.info.replace(shape=shape or (), ranked=shape is not None)
+        dtype = rule if isinstance(rule, str) else rule(inputs, attributes)
+        return TensorInfo(shape or (), dtype, ranked=shape is not None)
 
 
 OPERATORS: dict[str, Lowering] = {}

@@ -37,6 +37,16 @@ class Tensors:
         array.flags.writeable = False
         return array
 
+    def nibbles(self, proto: TensorProto, raw_data: memoryview | None) -> Array:
+        """A tensor of 4-bit integers, widened to 8 bits."""
+        dtype = np.int8 if proto.data_type == TensorProto.INT4 else np.uint8
+        info = self._admit(proto.name, TensorInfo(list(proto.dims), dtype))
+        packed = TensorProto()
+        packed.CopyFrom(proto)
+        packed.data_type, packed.dims[:] = TensorProto.UINT8, [(info.size + 1) // 2]
+        pairs = self.dense(packed, raw_data).view(dtype)
+        return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: info.size].reshape(info.sizes)
+
     def sparse(self, proto: SparseTensorProto) -> Array:
         values, indices = self.dense(proto.values), self.dense(proto.indices)
         info = self._admit(proto.values.name, TensorInfo(list(proto.dims), values.dtype))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from armlite import layers
 from armlite.errors import require
-from armlite.importers.onnx.builder import Builder, integers, known, number, unknown
+from armlite.importers.onnx.builder import Builder, integer, integers, known, number, unknown
 from armlite.importers.onnx.registry import Count, Ints, operator
 from armlite.layers.checks import axis_index, require_rank
 from armlite.tensor import Shape, Tensor
@@ -50,6 +51,21 @@ def split(
     total = known(x.shape[axis])
     each = -(-total // count)
     return b.split(x, [max(min(each, total - index * each), 0) for index in range(count)], axis)
+
+
+@operator("armlite.Piece", gives=(1,))
+def piece(
+    b: Builder, position: Tensor, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> Tensor:
+    """SequenceAt of SplitToSequence."""
+    axis = axis_index(axis, x.info.rank)
+    if not split:
+        return b.gather(x, b.reshape(position, (1,) if keepdims else ()), axis)
+    b.expect(_loosened(x, [axis]))
+    total, sizes, index = known(x.shape[axis]), integers(split), integer(position)
+    require(min(sizes) >= 0 and (not split.shape or sum(sizes) == total), f"cannot split {total} into {sizes}")
+    start = [0, *itertools.accumulate(sizes[:-1])][index] if split.shape else range(0, total, sizes[0])[index]
+    return b.slice(x, axis, start, start + sizes[index if split.shape else 0])
 
 
 @operator("Slice", moved=("starts", "ends", "axes"))
