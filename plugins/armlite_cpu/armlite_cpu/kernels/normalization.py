@@ -50,10 +50,18 @@ class SoftmaxLines(LineKernel):
                 shifted = (formats.real(lines.load(source, position)) - peak) * beta
                 power = functions.exp_of_negative(shifted)
                 lines.staged(local, position).store(shifted if self.log else power)
-                return power
+                return shifted.equals(0.0).select(0.0, power) if self.log else power
+
+            def is_peak(position: Value) -> Value:
+                staged = lines.staged(local, position).load(self.walk.width)
+                return staged.equals(0.0).select(staged.like(1.0), 0.0)
 
             total = lines.total(weight, F32)
-            term = functions.log(total) if self.log else 1.0 / total
+            if self.log:  # the peak's weight of 1 stays out of the total, where it would swamp the small ones
+                rest = total + (lines.total(is_peak, F32) - 1.0)
+                term = (rest < 2.0**-8).select(rest - rest * rest * 0.5, functions.log(rest + 1.0))
+            else:
+                term = 1.0 / total
             with lines.positions() as position:
                 staged = lines.staged(local, position).load(self.walk.width)
                 lines.at(output, position).store(formats.stored(staged - term if self.log else staged * term))
