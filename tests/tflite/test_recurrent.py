@@ -51,8 +51,11 @@ def test_lstm_with_diagonal_recurrent_weights():
     agrees(Op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [result()], **options), "float")
 
 
+# With a projection, LiteRT's integer peepholes take the wrong size, so the two are held to it separately.
 @pytest.mark.parametrize("cell_bits", [9, 11, 15])
-@pytest.mark.parametrize("features", VARIANTS, ids="-".join)
+@pytest.mark.parametrize(
+    "features", [*VARIANTS[:4], ("cifg", "projection", "norm"), ("peephole", "norm")], ids="-".join
+)
 @pytest.mark.parametrize("kind", ["LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"])
 def test_integer_lstm_gives_the_same_bytes(kind, features, cell_bits):
     op = integer_lstm(kind, features, cell_bits)

@@ -140,7 +140,7 @@ class DetectionPostProcess(Descriptor):
         return NonMaxSuppression(limit=limit, iou_threshold=self.iou_threshold, score_threshold=just_below)
 
     def _across_classes(self, boxes: Array, scores: Array) -> list[tuple[int, Array]]:
-        picks = self._suppression(self.detections).picks(boxes, np.fmax.reduce(scores, axis=1))
+        picks = self._suppression(self.detections).picks(boxes, scores.max(axis=1))
         return [(at, np.argsort(-scores[at], kind="stable")[: self.classes_per_detection]) for at, _ in picks]
 
     def _within_classes(self, boxes: Array, scores: Array) -> list[tuple[int, Array]]:

@@ -42,7 +42,13 @@ class IntegerLstm:
         self.from_input = self._rescaling("weights", infos["x"], self._gate_scales)
         self.from_state = self._rescaling("recurrent", infos["hidden"], self._gate_scales)
         self.to_hidden = Multiplier.of(np.float32(min(2.0**-30 / self.unprojected.scale, 2.0**29)))
+        state_scale = np.array(infos["hidden"].scale, np.float32)
+        self.to_projected = (
+            self._rescaling("projection", self.unprojected, state_scale) if "projection" in infos else None
+        )
         self.cell_bound = _bound(layer.cell_clip, infos["cell"])
+        self.unprojected_bound = _bound(None, self.unprojected)
+        self.hidden_bound = _bound(layer.projection_clip, infos["hidden"])
 
     @staticmethod
     def check(layer: Lstm, infos: dict[str, TensorInfo]) -> None:
@@ -83,7 +89,7 @@ class IntegerLstm:
             cell = shift_right(keep * cell, 15) + shift_right(admit * candidate, 30 - self.cell_bits)
             cell = np.clip(cell, *self.cell_bound)
             squashed = gate(3, sums, cell) * fixed_point.tanh_table(self.cell_bits)[cell]
-            hidden = np.clip(self.to_hidden(squashed) + self.unprojected.zero_point, *_bound(None, self.unprojected))
+            hidden = np.clip(self.to_hidden(squashed) + self.unprojected.zero_point, *self.unprojected_bound)
             return [self._projected(hidden, arrays) if "projection" in arrays else hidden, cell]
 
         return step
@@ -110,10 +116,9 @@ class IntegerLstm:
         return saturate(Multiplier.of(scales * 2**GATE_BITS)(shift_right(scaled, 10)))
 
     def _projected(self, hidden: Array, arrays: dict[str, Array]) -> Array:
-        state = self.infos["hidden"]
+        assert self.to_projected
         sums = _product(hidden, self.unprojected, arrays["projection"].T) + arrays.get("projection_bias", 0)
-        rescaled = self._rescaling("projection", self.unprojected, np.array(state.scale, np.float32))(sums)
-        return np.asarray(np.clip(rescaled + state.zero_point, *_bound(self.layer.projection_clip, state)))
+        return np.asarray(np.clip(self.to_projected(sums) + self.infos["hidden"].zero_point, *self.hidden_bound))
 
 
 def _fraction_bits(info: TensorInfo) -> int:

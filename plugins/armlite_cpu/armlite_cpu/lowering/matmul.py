@@ -43,7 +43,7 @@ def lower_matmul(lowering: Lowering, layer: Layer) -> None:
     flags = descriptor.transpose_a, descriptor.transpose_b
     left, right = (_matrices(lowering, layer, tensor, flag) for tensor, flag in zip(layer.inputs, flags))
     (*batch, rows, columns), depth = output.sizes, a.sizes[-2 if descriptor.transpose_a else -1]
-    dot, epilogue, source = _dot(lowering, a.dtype.kind == "f"), Epilogue(lowering, layer), Type.of(a.dtype)
+    dot, epilogue, source = plain_dot(lowering, a.dtype.kind == "f"), Epilogue(lowering, layer), Type.of(a.dtype)
     panels, draft = Panels(dot, depth, columns, choose_vectors(dot, columns)), epilogue.draft
     sums = draft.seed(dot.sums)
     if output.quantization:
@@ -77,7 +77,7 @@ def lower_matmul(lowering: Lowering, layer: Layer) -> None:
     lowering.add(Operation(epilogue.layers, product.name, count, cycles, emit, grain, shares_per_thread=2))
 
 
-def _dot(lowering: Lowering, floats: bool) -> Dot:
+def plain_dot(lowering: Lowering, floats: bool) -> Dot:
     target = lowering.target
     dot = target.float_dot() if floats else target.wide_dot()
     if type(dot).pack is Dot.pack and dot.weight == (F32 if floats else WideDot.weight):
@@ -114,7 +114,7 @@ def lower_attention(lowering: Lowering, layer: Layer) -> None:
     if masks and masks[0] not in lowering.shared:  # every block of an encoder has the same mask
         lowering.shared[masks[0]] = _matrices(lowering, layer, masks[0], transposed=True)
     mask = lowering.shared[masks[0]] if masks else constant(np.zeros(1, np.float32))
-    dot, sizes = _dot(lowering, floats=True), (key_width // heads, value_width // heads)
+    dot, sizes = plain_dot(lowering, floats=True), (key_width // heads, value_width // heads)
     kernel = AttentionHead(dot, 2, min(dot.max_rows(2), 8, keys), heads, *sizes, mask_queries > 1)
     addresses = [lowering.address(tensor) for tensor in (*layer.inputs[:3], *layer.outputs)]
     extents = [(queries, sizes[0]), (keys, sizes[0]), (keys, sizes[1]), (queries, sizes[1])]

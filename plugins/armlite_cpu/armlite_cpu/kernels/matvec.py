@@ -1,0 +1,98 @@
+"""One row times a constant matrix, inside a kernel that does it at every step of a sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from armlite.backends import Array
+from armlite_cpu.ir.builder import Builder, Index
+from armlite_cpu.ir.functions import round_small
+from armlite_cpu.ir.types import F32, I8, I16, I32, U8
+from armlite_cpu.ir.values import Pointer, Value
+from armlite_cpu.kernels.base import ceil_div, in_pieces, round_up
+from armlite_cpu.kernels.dynamic import QuantizeRanges
+from armlite_cpu.targets.dots import Dot
+
+Arithmetic = Literal["float", "symmetric", "asymmetric", "integer"]
+"""Floats; floats that are quantised over their range to meet int8 weights; or int16 with int8 weights."""
+
+_PANEL_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class MatVec:
+    """The columns are `gates` groups of `units`, each padded to whole vectors. A row must be padded with zeros.
+
+    The packed matrix is a float32 scale for each column, and then panels of columns, step by step along the depth.
+    """
+
+    dot: Dot
+    arithmetic: Arithmetic
+    depth: int
+    gates: int
+    units: int
+
+    @property
+    def pitch(self) -> int:
+        """From one gate's sums to the next's."""
+        return round_up(self.units, self.dot.lanes)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.depth, self.dot.group)
+
+    @property
+    def cycles(self) -> float:
+        return self.steps * max(self.gates * self.pitch / self.dot.lanes, 4)
+
+    def pack(self, weights: Array, scales: Array) -> Array:
+        """`weights` is `[gates * units, depth]`."""
+        columns, width, group = self.gates * self.pitch, _PANEL_VECTORS * self.dot.lanes, self.dot.group
+        grown, factors = (
+            np.zeros((self.gates, self.pitch, self.steps * group), weights.dtype),
+            np.zeros((self.gates, self.pitch), "f4"),
+        )
+        grown[:, : self.units, : self.depth] = weights.reshape(self.gates, self.units, self.depth)
+        factors[:, : self.units] = np.broadcast_to(scales, len(weights)).reshape(self.gates, self.units)
+        by_column = grown.reshape(columns, self.steps, group)
+        panels = [by_column[start : start + width].swapaxes(0, 1) for start in range(0, columns, width)]
+        return np.concatenate([np.ravel(part).view(np.uint8) for part in (factors, *panels)])
+
+    def emit(self, b: Builder, row: Pointer, matrix: Pointer, sums: Pointer, staging: Pointer) -> None:
+        """Write float32 sums or, in integers, int32 ones. `staging` holds the row once it is quantised."""
+        dot, lanes, columns = self.dot, self.dot.lanes, self.gates * self.pitch
+        scale = None
+        if self.arithmetic in ("symmetric", "asymmetric"):
+            quantizer = _RowQuantizer(self.arithmetic == "symmetric", I16, lanes)
+            row, scale = staging.cast(I16), quantizer.quantize(b, row, round_up(self.depth, lanes), staging.cast(I16))
+        weights = (matrix.cast(U8) + 4 * columns).cast(F32 if self.arithmetic == "float" else I8)
+
+        def panel(start: Index, width: int) -> None:
+            totals = [b.variable(b.constant(dot.sums.times(lanes), 0)) for _ in range(width // lanes)]
+            own = weights + start * (self.steps * dot.group)
+            with b.loop(0, self.steps) as step:
+                inputs, line = dot.load_inputs(row + step * dot.group), own + step * (width * dot.group)
+                for index, total in enumerate(totals):
+                    column = (line + index * lanes * dot.group).load(lanes * dot.group).to(dot.weight)
+                    total.value = dot.multiply(total.value, inputs, column)
+            for index, total in enumerate(totals):
+                at, result = start + index * lanes, total.value
+                if scale is not None:
+                    result = result.to(F32) * ((matrix.cast(F32) + at).load(lanes) * scale)
+                (sums + at).store(result)
+
+        in_pieces(b, columns, _PANEL_VECTORS * lanes, panel)
+
+
+class _RowQuantizer(QuantizeRanges):
+    def quantize(self, b: Builder, row: Pointer, length: int, output: Pointer) -> Value:
+        """Write the steps from the zero point, and give the size of one."""
+        scale, zero_point = self._parameters(*self._extremes(b, row, b.index(length)))
+        low, high = (-127.0, 127.0) if self.symmetric else (-zero_point, 255.0 - zero_point)
+        with b.loop(0, length, self.width) as at:
+            steps = round_small(((row + at).load(self.width) / scale).max(low).min(high))
+            (output + at).store(steps.equals(steps).select(steps, 0.0).to(I32).to(I16))
+        return scale

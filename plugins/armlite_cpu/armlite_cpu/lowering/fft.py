@@ -1,0 +1,66 @@
+"""Fourier transforms, an axis at a time."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from armlite import Tensor, layers
+from armlite.backends import Graph, Layer
+from armlite_cpu.kernels.fft import FftLines
+from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.rewriting import lower_as
+from armlite_cpu.program import Address, Chunk, Operation, constant
+
+_LONGEST = 1 << 18
+_LONGEST_PRODUCT = 2048
+
+
+def _by_halving(descriptor: layers.Fft) -> bool:
+    return all(length.bit_count() == 1 and length <= _LONGEST for length in descriptor.lengths)
+
+
+def _check_fft(layer: Layer) -> str | None:
+    descriptor = layer.descriptor
+    assert isinstance(descriptor, layers.Fft)
+    if not layer.inputs[0].info.size or (descriptor.real and descriptor.inverse):
+        return "no kernel for an empty input, or for the inverse of a real transform"
+    as_product = descriptor.real and len(descriptor.lengths) == 1 and descriptor.lengths[0] <= _LONGEST_PRODUCT
+    return None if _by_halving(descriptor) or as_product else "no kernel for these lengths, which are no powers of two"
+
+
+@LAYERS.register(layers.Fft, dtypes=("float32", "complex64"), check=_check_fft)
+def lower_fft(lowering: Lowering, layer: Layer) -> None:
+    descriptor, (x,), (y,) = layer.descriptor, layer.inputs, layer.outputs
+    assert isinstance(descriptor, layers.Fft)
+    if not _by_halving(descriptor):
+        lower_as(lowering, layer, lambda graph, signal: _as_product(graph, signal, descriptor.lengths[0]))
+        return
+    source, sizes, kept = lowering.address(x), x.info.sizes, y.info.sizes
+    for back, length in enumerate(reversed(descriptor.lengths), 1):
+        if back == 1 or (length, sizes[-back]) != (1, 1):
+            real, inner = back == 1 and x.dtype == np.float32, math.prod(kept[len(kept) - back + 1 :])
+            kernel = FftLines(length, sizes[-back], kept[-back], inner, real, descriptor.inverse)
+            source = _add_pass(lowering, layer, kernel, math.prod(sizes[:-back]) * inner, source)
+    lowering.alias(y, source)
+
+
+def _add_pass(lowering: Lowering, layer: Layer, kernel: FftLines, lines: int, source: Address) -> Address:
+    output, twiddles = lowering.temporary(8 * lines * kernel.kept), constant(kernel.twiddles())
+
+    def emit(chunk: Chunk, start: int, stop: int) -> None:
+        chunk.call(kernel, start, stop, source, output, twiddles, *chunk.local(kernel.work_bytes))
+
+    cycles = lines * kernel.length * (3 + 4 * len(kernel.strides)) / lowering.target.lanes
+    lowering.add(Operation((layer,), "fft", lines, cycles, emit))
+    return output
+
+
+def _as_product(graph: Graph, x: Tensor, length: int) -> Tensor:
+    """Rows of cosines and of sines, in turn, give the bytes of complex numbers."""
+    used = min(x.info.sizes[-1], length)
+    angles = np.outer(np.arange(length // 2 + 1), np.arange(used)) * (-2 * np.pi / length)
+    weights = np.stack([np.cos(angles), np.sin(angles)], axis=1).reshape(-1, used).astype(np.float32)
+    cut = layers.Slice(slices=((None, None, 1),) * (x.info.rank - 1) + ((0, used, 1),))
+    return graph.apply(layers.FullyConnected(), graph.apply(cut, x), graph.constant(weights))
