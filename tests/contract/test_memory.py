@@ -45,6 +45,26 @@ def test_backends_with_one_memory_share_buffers():
     assert "No copies" in optimize(network, [toy("odd", named("b")), toy("even")]).explain()
 
 
+def test_an_input_that_only_a_device_reads_goes_there_without_a_copy_on_the_host():
+    class Watched(PlanarMemory):
+        def write(self, buffer, info, array):
+            assert array.flags.c_contiguous
+            written.append(array)
+            super().write(buffer, info, array)
+
+    written, network = [], Network()
+    sent, shared = network.input("sent", SHAPE), network.input("shared", SHAPE)
+    far = network.apply(layers.Elementwise(op="atan2"), sent, shared, name="far")
+    network.output(network.apply(layers.Elementwise(op="atan2"), far, shared, name="near"))
+    model = optimize(network, [toy("far", named("far"), Watched("device"))])
+    arrays = list(np.random.default_rng(0).standard_normal((2, *SHAPE), np.float32))
+    assert_right(model, network, seed=1)
+    for given in ([np.asfortranarray(array) for array in arrays], arrays):
+        written.clear()
+        np.testing.assert_array_equal(model.run(*given)["near"], network.evaluate(*arrays)[0])
+    assert [array is given for array, given in zip(written, arrays, strict=True)] == [True, False]
+
+
 def test_constants_are_not_copied_at_run_time():
     network, memory = Network(), PlanarMemory("device")
     network.output(network.sub(network.input("x", SHAPE), np.ones(SHAPE, np.float32)))

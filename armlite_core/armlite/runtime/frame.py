@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from numpy import ndarray
@@ -45,7 +47,9 @@ class Frame:
         if graph.states:
             self.finish.append(state.commit)
         self._calls = [*(task.run for task in self.tasks), *self.finish]
-        self._ports = [(buffer, t.dtype, t.shape) for buffer, t in zip(self.inputs, graph.inputs.values())]
+        sent = {copy.tensor: _Upload(copy, self._buffer(copy.tensor, copy.destination)) for copy in _uploads(plan)}
+        self._ports = [(sent.get(t, b), t.dtype, t.shape) for b, t in zip(self.inputs, graph.inputs.values())]
+        self._calls_after_ports = self._calls[len(sent) :]
         self._readers = [(name, buffer.copy) for name, buffer in self.outputs.items()]
 
     def try_run(self, inputs: Sequence[Any]) -> dict[str, Array] | None:
@@ -64,7 +68,7 @@ class Frame:
                 return None
             buffer[...] = array
             index += 1  # noqa: SIM113
-        for call in self._calls:
+        for call in self._calls_after_ports:
             call()
         results = {}
         for name, copy in self._readers:
@@ -106,6 +110,29 @@ class Frame:
         )
         scratch = memory.scratch(self._arenas[memory], self._layout[memory].offsets[time], step.workload.scratch_bytes)
         return step.workload.bind(inputs, outputs, scratch)
+
+
+class _Upload:
+    """Stands in for an input's host buffer, and sends the caller's array straight to the device."""
+
+    def __init__(self, copy: Copy, buffer: Any) -> None:
+        self._write = partial(copy.destination.write, buffer, copy.tensor.info)
+
+    def __setitem__(self, _: object, array: Array) -> None:
+        self._write(array if array.flags.c_contiguous else array.copy())
+
+
+def _uploads(plan: Plan) -> list[Copy]:
+    """The copies that open a run, for as long as each is of an input that nothing else reads on the host."""
+    reads = Counter(plan.graph.results)
+    for step in plan.steps:
+        if isinstance(step, Copy):
+            reads[step.tensor] += 1
+        elif step.backend.memory is HOST:
+            reads.update(step.subgraph.inputs)
+    once = {tensor for tensor in plan.graph.inputs.values() if reads[tensor] == 1}
+    opening = takewhile(lambda step: isinstance(step, Copy) and step.tensor in once, plan.steps)
+    return [step for step in opening if isinstance(step, Copy)]
 
 
 def _carry(name: str, source: Array | Slot, following: Array) -> None:
