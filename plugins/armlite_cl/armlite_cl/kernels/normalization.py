@@ -1,0 +1,125 @@
+"""Softmax and normalisation: a team of work items reads each row for its statistics, and again to scale it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from armlite import Tensor, TensorInfo, layers
+from armlite.backends import Layer
+from armlite_cl.kernels import rounding
+from armlite_cl.kernels.code import Variants, real
+from armlite_cl.kernels.job import Job, Store, broadcast
+from armlite_cl.kernels.reduction import Rows
+from armlite_cl.kernels.support import LAYERS, REALS
+from armlite_cl.kernels.team import SUM, Team, extreme, in_teams
+
+Element = Callable[[str], str]
+"""The value at a position in a team's row."""
+
+
+def _softmax_refusal(layer: Layer) -> str | None:
+    assert isinstance(layer.descriptor, layers.Softmax)
+    inexact = layer.descriptor.log and layer.inputs[0].info.quantization
+    return "a quantised log softmax would not be exact" if inexact else None
+
+
+@LAYERS.register(layers.Softmax, dtypes=REALS, check=_softmax_refusal)
+def softmax(job: Job) -> list[Variants]:
+    assert isinstance(job.layer.descriptor, layers.Softmax)
+    return [softmax_of(job, job.layer.descriptor, job.layer.inputs[0], job.layer.outputs[0].info, job.store)]
+
+
+def softmax_of(job: Job, descriptor: layers.Softmax, x: Tensor, output: TensorInfo, store: Store) -> Variants:
+    rows = Rows(x.info.sizes, [descriptor.axis])
+
+    def body(team: Team) -> None:
+        def value(position: str) -> str:
+            return team.code.read(x).load(rows.index(team.row, position))
+
+        if x.info.quantization:
+            result = _integer_softmax(team, descriptor, value, x.info, output)
+        else:
+            result = _float_softmax(team, descriptor, value)
+        with team.each() as position:
+            store(team.code, rows.index(team.row, position), [result(position)])
+
+    return in_teams(job, "softmax", rows.count, rows.length, rows.along_memory, body)
+
+
+def _float_softmax(team: Team, descriptor: layers.Softmax, value: Element) -> Element:
+    peak = team.fold("float", real(-math.inf), extreme("max", is_float=True), value)
+
+    def shifted(position: str) -> str:
+        return f"({value(position)} - {peak}) * {real(descriptor.beta)}"
+
+    total = team.fold("float", "0", SUM, lambda position: f"exp({shifted(position)})")
+    if descriptor.log:
+        logarithm = team.code.let("float", f"log({total})")
+        return lambda position: f"{shifted(position)} - {logarithm}"
+    share = team.code.let("float", f"1.0f / {total}")
+    return lambda position: f"exp({shifted(position)}) * {share}"
+
+
+def _integer_softmax(
+    team: Team, descriptor: layers.Softmax, value: Element, source: TensorInfo, output: TensorInfo
+) -> Element:
+    peak = team.fold("int", "INT_MIN", extreme("max", is_float=False), value)
+    table = team.code.table("exponentials", lambda: descriptor.table(source))
+
+    def weight(position: str) -> str:
+        return table.load(f"{peak} - {value(position)}")
+
+    total = team.fold("long", "0", SUM, weight)
+    factor = team.code.let("float", f"convert_float_rte((1L << 62) / {total}) * {real(descriptor.multiplier(output))}")
+    return lambda position: rounding.requantize(weight(position), factor, output)
+
+
+def _normalize_refusal(layer: Layer) -> str | None:
+    for info in layer.input_infos[1:]:
+        if info.dtype != np.float32 and not (info.quantization and info.dtype.itemsize <= 2):
+            return f"no scale or offset of {info.dtype}"
+    return None
+
+
+@LAYERS.register(layers.Normalize, dtypes=REALS, check=_normalize_refusal)
+def normalize(job: Job) -> list[Variants]:
+    descriptor, (x, *affine), output = job.layer.descriptor, job.layer.inputs, job.layer.outputs[0].info
+    assert isinstance(descriptor, layers.Normalize)
+    rows = Rows(x.info.sizes, descriptor.axes)
+    # The reference computes in float64, and only the same gives a quantised output its bytes.
+    wide = "double" if output.quantization else "float"
+    epsilon = f"({wide})" + (repr(descriptor.epsilon) if output.quantization else real(descriptor.epsilon))
+
+    def body(team: Team) -> None:
+        code = team.code
+
+        def value(position: str) -> str:
+            return f"({wide}){rounding.to_real(code.read(x).load(rows.index(team.row, position)), x.info)}"
+
+        def square(position: str) -> str:
+            return "{0} * {0}".format(code.let(wide, f"{value(position)} - {mean}"))
+
+        mean = "0"
+        if descriptor.op == "layer":
+            mean = code.let(wide, f"{team.fold(wide, '0', SUM, value)} / {rows.length}", "mean")
+        squares = team.fold(wide, "0", SUM, square)
+        if descriptor.op == "l2":
+            spread = code.let(wide, extreme("max", is_float=True).format(a=f"sqrt({squares})", b=epsilon))
+        else:
+            spread = code.let(wide, f"sqrt({squares} / {rows.length} + {epsilon})")
+        with team.each() as position:
+            index = code.let("uint", rows.index(team.row, position), "index")
+            result = code.let(wide, f"({value(position)} - {mean}) / {spread}")
+            for operator, operand in zip("*+", affine):
+                (stored,) = broadcast(code, operand, x.info.sizes, index, 1)
+                code.line(f"{result} {operator}= {rounding.to_real(stored, operand.info)};")
+            job.store(code, index, [_quantised(result, output) if output.quantization else result])
+
+    return [in_teams(job, f"{descriptor.op} norm", rows.count, rows.length, rows.along_memory, body)]
+
+
+def _quantised(double: str, output: TensorInfo) -> str:
+    return rounding.round_to(f"(float)rint({double} / {real(output.scale)})", output)

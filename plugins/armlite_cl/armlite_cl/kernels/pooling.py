@@ -1,0 +1,71 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from armlite import layers
+from armlite.backends import Layer
+from armlite_cl.kernels import indexing, rounding
+from armlite_cl.kernels.code import Code, Variants, c_type, real, vector_type
+from armlite_cl.kernels.job import Job
+from armlite_cl.kernels.reduction import extreme_start
+from armlite_cl.kernels.support import LAYERS, REALS, window_refusal
+from armlite_cl.kernels.team import SUM, Team, extreme, in_teams
+from armlite_cl.kernels.window import tap_place
+
+
+def _refusal(layer: Layer) -> str | None:
+    descriptor = layer.descriptor
+    assert isinstance(descriptor, layers.Pool2d | layers.Pool3d)
+    if descriptor.op == "l2" and layer.inputs[0].info.quantization:
+        return "a quantised l2 pool would not be exact"
+    return window_refusal(descriptor.window(layer.input_infos))
+
+
+@LAYERS.register(layers.Pool2d, layers.Pool3d, dtypes=REALS, check=_refusal)
+def pool(job: Job) -> list[Variants]:
+    descriptor, x, output = job.layer.descriptor, job.layer.inputs[0], job.layer.outputs[0].info
+    assert isinstance(descriptor, layers.Pool2d | layers.Pool3d)
+    source, window, channels = x.info, descriptor.window([x.info]), output.sizes[-1]
+    width, op = indexing.vector_width(channels), descriptor.op
+    scalar = c_type(source.dtype) if op == "max" else "int" if source.quantization else "float"
+    vector = vector_type(scalar, width)
+    start = f"({vector})({extreme_start('max', source) if op == 'max' else '0'})"
+
+    def factor(code: Code, pixel: str) -> str:
+        factors = descriptor.multipliers([source], output)
+        if (factors == factors.flat[0]).all():
+            return real(factors.flat[0])
+        return code.let("float", code.table("factors", lambda: factors).load(f"{pixel} % {factors.size}"))
+
+    def finish(code: Code, total: str, pixel: str) -> str:
+        if op == "max" and source.quantization:
+            return rounding.rescale(total, source, output, descriptor.clamp)
+        if source.quantization:
+            return rounding.requantize(total, factor(code, pixel), output, descriptor.clamp)
+        if op != "max":
+            total = code.let("float", f"{'sqrt' if op == 'l2' else ''}({total} * {factor(code, pixel)})")
+        return rounding.clamped(total, output, descriptor.clamp)
+
+    def body(team: Team) -> None:
+        code = team.code
+        index = code.let("uint", f"{team.row} * {width}", "first")
+        pixel, channel = indexing.coordinates(index, (output.size // channels, channels))
+
+        def value(tap: str) -> str:
+            batch, *place = indexing.coordinates(pixel, output.sizes[:-1])
+            seen, inside = tap_place(window, batch, place, indexing.coordinates(tap, window.kernel), channels)
+            loaded = f"convert_{vector}({code.read(x).load(f'{seen} + {channel}', width)})"
+            if op == "average" and source.zero_point:
+                loaded = f"{loaded} - {source.zero_point}"
+            found = code.let(vector, f"{inside} ? {loaded} : {start}")
+            return f"{found} * {found}" if op == "l2" else found
+
+        total = team.fold(vector, start, extreme("max", source.dtype == np.float32) if op == "max" else SUM, value)
+        with team.once():
+            job.store(code, index, [finish(code, lane, pixel) for lane in code.lanes(scalar, total, width)])
+
+    return [in_teams(job, f"{op} pool", output.size // width, math.prod(window.kernel), False, body)]
