@@ -40,7 +40,7 @@ def fuse_bands(operations: Sequence[Operation], threads: int, cache_bytes: int) 
     fused, stop = [], len(operations)
     while stop:
         _, start, band = best[stop]
-        fused.append(_fuse(operations[start:stop], band) if band else operations[start])
+        fused.append(_fuse(operations[start:stop], band, threads) if band else operations[start])
         stop = start
     return fused[::-1]
 
@@ -65,30 +65,46 @@ def _spans(stages: Sequence[Rows], start: int, stop: int) -> list[Span]:
     return spans[::-1]
 
 
+def _halos(stages: Sequence[Rows]) -> list[float]:
+    """How many rows of each stage's output a band shares with the next."""
+    last = stages[-1]
+    middle = last.result.info.sizes[1] // 2
+    spans = _spans(stages, middle, middle + 1)
+    return [max(end - first - stage.count / last.count, 0) for (first, end), stage in zip(spans, stages)]
+
+
+def _cut_cycles(chain: Sequence[Operation]) -> float:
+    """What each further share costs: it computes the halo again, and reads all the weights."""
+    stages = _stages(chain)
+    halo = sum(operation.cycles * rows / stage.count for operation, rows, stage in zip(chain, _halos(stages), stages))
+    return halo + sum(stage.weight_bytes for stage in stages) * _SLIDE_CYCLES_PER_BYTE
+
+
 def _assess(chain: Sequence[Operation], threads: int, cache_bytes: int) -> tuple[float, int]:
     """The cycles that fusing saves, and the rows of the last output in a band."""
     stages = _stages(chain)
     rows, room = stages[-1].count, cache_bytes * 3 // 4 - sum(stage.weight_bytes for stage in stages)
     if rows < 2 * threads:
         return -math.inf, 0
-    middle = stages[-1].result.info.sizes[1] // 2
-    # A band's own rows grow with its height; the halo, which it shares with the next band, does not.
-    paces = [stage.count / rows for stage in stages]
-    halos = [max(end - first - pace, 0) for (first, end), pace in zip(_spans(stages, middle, middle + 1), paces)]
+    paces, halos = [stage.count / rows for stage in stages], _halos(stages)
     halo_bytes = sum(halo * stage.row_bytes for halo, stage in zip(halos, stages))
     band = int((room - halo_bytes) / sum(pace * stage.row_bytes for pace, stage in zip(paces, stages)))
     if band < 1:
         return -math.inf, 0
     slides = max(ceil_div(rows, band) - threads, 0)
-    repeated = sum(op.cycles * halo / stage.count for op, halo, stage in zip(chain, halos, stages)) * (threads - 1)
-    cost = repeated + slides * (halo_bytes * _SLIDE_CYCLES_PER_BYTE + len(chain) * _CALL_CYCLES)
+    uneven = sum(operation.cycles for operation in chain) * (ceil_div(rows, threads) * threads / rows - 1)
+    cost = (
+        uneven
+        + _cut_cycles(chain) * (threads - 1)
+        + slides * (halo_bytes * _SLIDE_CYCLES_PER_BYTE + len(chain) * _CALL_CYCLES)
+    )
     cost += slides * sum(stage.call_cycles for stage in stages)
     passed = [stage.count * stage.row_bytes for stage in stages[:-1]]
     spilt = sum(size * min(2 * size / threads / cache_bytes, 1) ** 2 for size in passed)
     return spilt * _SPILL_CYCLES_PER_BYTE + len(passed) * _BARRIER_CYCLES * (threads - 1) - cost, band
 
 
-def _fuse(chain: Sequence[Operation], band: int) -> Operation:
+def _fuse(chain: Sequence[Operation], band: int, threads: int) -> Operation:
     stages = _stages(chain)
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
@@ -113,4 +129,6 @@ def _fuse(chain: Sequence[Operation], band: int) -> Operation:
     layers = tuple(layer for operation in chain for layer in operation.layers)
     name = "bands of " + ", ".join(operation.kernel for operation in chain)
     cycles = sum(operation.cycles for operation in chain)
-    return Operation(layers, name, stages[-1].count, cycles, emit, shares_per_thread=1)
+    affordable = int(0.02 * cycles / threads / (_cut_cycles(chain) + _CALL_CYCLES))
+    shares = max(min(affordable, stages[-1].count // (8 * threads), 4), 1)
+    return Operation(layers, name, stages[-1].count, cycles, emit, shares_per_thread=shares)

@@ -34,6 +34,6 @@ def _boundaries(operation: Operation, threads: int) -> list[int]:
     grains = max(operation.count // operation.grain, 1)
     threads = max(min(threads, grains, int(operation.cycles // _THREAD_CYCLES)), 1)
     # Several shares for each thread let a quick one take over from a slow one.
-    each = min(operation.shares_per_thread, int(operation.cycles // (threads * _SHARE_CYCLES)), grains // (2 * threads))
+    each = min(operation.shares_per_thread, int(operation.cycles // (threads * _SHARE_CYCLES)), grains // threads)
     shares = threads * max(each, 1) if threads > 1 else 1
     return [*(ceil_div(grains * share, shares) * operation.grain for share in range(shares)), operation.count]

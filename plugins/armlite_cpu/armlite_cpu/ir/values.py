@@ -136,9 +136,12 @@ class Value:
         """`self * factor + addend`, fused where the CPU can. Plain `*` and `+` are never fused."""
         return self.intrinsic("fmuladd", factor, addend) if self.type.kind == "f" else self * factor + addend
 
-    def pinned(self, constraint: str) -> Value:
-        """The same value, in a register of this inline-assembly class. LLVM cannot move arithmetic across it."""
-        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self}) nounwind')
+    def updated_by(self, instruction: str, register_class: str, other: Value) -> Value:
+        """The result of an instruction that changes this value in its register: `$0` in it, and `$2` is `other`."""
+        constraints = f"={register_class},0,{register_class}"
+        return self.code.emit(
+            self.type, f'call {self.type} asm sideeffect "{instruction}", "{constraints}"({self}, {other})'
+        )
 
     def to(self, element: Type) -> Value:
         """Convert each lane, as C does. A float must be in the range of an integer type that it goes to."""

@@ -13,6 +13,7 @@ from armlite_cpu.kernels.base import Always
 from armlite_cpu.kernels.patches import Patches
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.lowering.fusion import Epilogue
+from armlite_cpu.lowering.grid import grid_operation
 from armlite_cpu.lowering.matrices import finish_product, pack_layer
 from armlite_cpu.lowering.pictures import pixelwise_rows, window_rows
 from armlite_cpu.lowering.product import Product
@@ -79,14 +80,17 @@ def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, group
                 rows = gathered if patches else own + first * channels * itemsize
                 product.call(chunk, rows, staging, first, end - first, columns, group)
 
-    operation = Operation(epilogue.layers, product.name, count, product.cycles, compute, grain=product.rows)
-    if panels.columns > count and panels.count >= 2 * lowering.threads:
-        # Each thread reads all of one matrix and a share of the other, so the larger one is shared out.
-        operation.count, operation.grain = panels.count, 1
-        operation.emit = lambda chunk, start, stop: compute(chunk, 0, count, range(start, stop))
-        operation.shares_per_thread = 1 if patches else 2
-    elif product.is_heavy:
-        operation.shares_per_thread = 2
+    operation = grid_operation(
+        epilogue.layers,
+        product.name,
+        compute,
+        threads=lowering.threads,
+        cycles=product.cycles,
+        packed=packed,
+        rows=count,
+        grain=product.rows,
+        row_cycles=groups * panels.depth * panels.dot.source.itemsize / (8 if patches else 12),
+    )
     if window and not x.ranges:
         width = window.output[-1]
         operation.rows = window_rows(

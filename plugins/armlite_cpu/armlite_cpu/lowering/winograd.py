@@ -16,6 +16,7 @@ from armlite_cpu.kernels.winograd import Scheme, WinogradInput, WinogradOutput
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.expression import plain_store
 from armlite_cpu.lowering.fusion import Epilogue
+from armlite_cpu.lowering.grid import grid_operation
 from armlite_cpu.lowering.packing import Packed, choose_vectors, interleave
 from armlite_cpu.lowering.product import Product
 from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums
@@ -26,8 +27,8 @@ from armlite_cpu.targets.dots import Dot
 # The points 5/8 and 3/2 round far less than the usual 1 and 2, which integers need.
 _FLOAT_SCHEMES = (Scheme((1,)), Scheme((0.625, 1.5)))
 _INTEGER_SCHEMES = (Scheme((1,), integer=True), Scheme((1, 2), integer=True))
-_MEMORY_BYTES_PER_CYCLE = 5
-_TRANSFORM_CYCLES = 4.5
+_MEMORY_BYTES_PER_CYCLE = 8
+_TRANSFORM_CYCLES = 4
 """For each position of a tile and each vector of channels, going in or coming out."""
 
 
@@ -126,7 +127,7 @@ def winograd_operation(
         target.cache_bytes // 2 // sum(tile_bytes), 64 if weights.packed.data.nbytes > 4 * target.cache_bytes else 24
     )
 
-    def compute(chunk: Chunk, start: int, stop: int, columns: range = range(panels.count)) -> None:
+    def compute(chunk: Chunk, start: int, stop: int, columns: range) -> None:
         blocks = ceil_div(stop - start, most)
         inputs, products = chunk.local(*(size * min(most, stop - start) for size in tile_bytes))
         stored = plain_store(dot.sums, products, (positions * out_pitch, 1))
@@ -150,26 +151,16 @@ def winograd_operation(
                 *bound.arguments(),
             )
 
-    name, cycles = (
-        f"winograd {scheme.size}x{scheme.size} {dot.name}",
-        _cycles(target, dot, scheme, tiles, panels.depth, made),
-    )
-    if tiles < 16 * lowering.threads and panels.count >= 2 * lowering.threads:
-        return Operation(
-            epilogue.layers,
-            name,
-            panels.count,
-            cycles,
-            lambda chunk, a, b: compute(chunk, 0, tiles, range(a, b)),
-            shares_per_thread=1,
-        )
-    return Operation(
+    return grid_operation(
         epilogue.layers,
-        name,
-        tiles,
-        cycles,
+        f"winograd {scheme.size}x{scheme.size} {dot.name}",
         compute,
-        shares_per_thread=max(min(tiles // (most * lowering.threads), 4), 1),
+        threads=lowering.threads,
+        cycles=_cycles(target, dot, scheme, tiles, panels.depth, made),
+        packed=weights.packed,
+        rows=tiles,
+        grain=min(dot.max_rows(panels.vectors), 4),
+        row_cycles=positions * panels.depth / target.lanes * _TRANSFORM_CYCLES,
     )
 
 

@@ -32,7 +32,7 @@ class PairDot(WideDot):
     def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
         name = _by_width(self.lanes, "pmadd.wd" if self.lanes == 8 else "pmaddw.d")
         # Left free, LLVM regroups the additions of an unrolled loop until they no longer fit the registers.
-        return (total + total.code.call(name, total.type, inputs, weights.to(I16))).pinned("v")
+        return total.updated_by("vpaddd $2, $0, $0", "v", total.code.call(name, total.type, inputs, weights.to(I16)))
 
     def cycles(self, rows: int, vectors: int) -> float:
         return max(rows * vectors * 0.6, (rows + vectors) / 2) + (rows + vectors) / 8
