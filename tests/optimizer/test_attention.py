@@ -56,6 +56,27 @@ def test_a_selecting_mask_fuses_if_its_fill_swamps_the_scores(fill, fuses):
     assert (left == ["Select", "Attention"]) == fuses
 
 
+@pytest.mark.parametrize("select_first", [True, False])
+def test_a_causal_mask_and_a_padding_mask_become_one(select_first):
+    n = Sketch((2, TOKENS, WIDTH))
+    seen, low = n.constant(np.tri(TOKENS, dtype=bool)), n.constant(np.float32(-3e38))
+    padding = n.input("padding", (2, 1, 1, TOKENS))
+    steps = [lambda x: n.apply(layers.Select(), seen, x, low), lambda x: n.add(x, padding)]
+    first, second = steps if select_first else steps[::-1]
+    assert n.becomes(attention(n, mask=lambda scores: second(first(scores))))[1:] == ["Attention"]
+
+
+def test_a_query_that_sees_no_key_gives_zeros_where_the_model_guards_against_nan():
+    def guarded(scores):
+        weights = n.softmax(scores)
+        return n.apply(layers.Select(), n.unary("is_nan", weights), n.constant(np.float32(0)), weights)
+
+    n = Sketch((2, TOKENS, WIDTH))
+    mask = n.constant(np.where(np.tri(TOKENS, k=-1), 0, -np.inf).astype(np.float32))
+    left = n.becomes(attention(n, mask=lambda scores: n.add(scores, mask), weigh=guarded))
+    assert left == ["Attention", "Reshape", "Select", "Reshape"]
+
+
 def test_one_packed_projection():
     n = Sketch((2, TOKENS, 3 * WIDTH))
     packed = n.transpose(n.reshape(n.x, (2, TOKENS, 3, HEADS, SIZE)), (2, 0, 3, 1, 4))
@@ -74,10 +95,11 @@ def test_heads_that_are_folded_into_the_batch():
     assert "Transpose" not in left
 
 
-@pytest.mark.parametrize("shape", [(2, TOKENS, SIZE), (2, HEADS, TOKENS, SIZE)])
-def test_heads_that_arrive_apart_gain_no_transposes(shape):
+@pytest.mark.parametrize("mask", [(TOKENS, TOKENS), (2, 1, 1, TOKENS), (HEADS, 1, TOKENS)])
+@pytest.mark.parametrize("shape", [(HEADS, TOKENS, SIZE), (2, HEADS, TOKENS, SIZE)])
+def test_heads_that_arrive_apart_gain_no_transposes(shape, mask):
     n = Sketch(shape)
-    scores = n.add(n.matmul(n.x, n.tanh(n.x), transpose_b=True), n.floats(TOKENS, TOKENS))
+    scores = n.add(n.matmul(n.x, n.tanh(n.x), transpose_b=True), n.floats(*mask[-len(shape) :]))
     graph = n.tidied(n.matmul(n.softmax(scores), n.x))
     assert "Attention" in labels(graph)
     assert transposed_bytes(graph) == 0

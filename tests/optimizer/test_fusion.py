@@ -161,11 +161,13 @@ def test_scalar_factors_merge_unless_they_are_extreme():
     assert len(n.becomes(n.mul(n.mul(n.x, 3e38), 1e-30))) == 2
 
 
-def test_plans_share_one_copy_of_scaled_weights():
-    n = Sketch((None, 100))
-    y = n.mul(n.fully_connected(n.x, n.floats(100, 100)), n.floats(100))
-    first, second = n.tidied(y), n.tidied()
-    assert np.shares_memory(first.layers[0].inputs[1].value, second.layers[0].inputs[1].value)
+@pytest.mark.parametrize("change", ["scaled", "reordered", "dequantised"])
+def test_plans_share_one_copy_of_changed_weights(change):
+    n = Sketch((1, 10, 10))
+    rows = n.reshape(n.transpose(n.x, (0, 2, 1)) if change == "reordered" else n.x, (1, 100))
+    y = n.fully_connected(rows, n.dequantize(n.bytes((99, 100))) if change == "dequantised" else n.floats(99, 100))
+    graphs = n.tidied(n.mul(y, n.floats(99)) if change == "scaled" else y), n.tidied()
+    assert np.shares_memory(*(graph.layers[-1].inputs[1].value for graph in graphs))
 
 
 def test_batch_norm_with_nothing_to_fold_into_is_one_scale_and_one_offset():

@@ -44,6 +44,7 @@ BETWEEN = {
     "channel mean": lambda n, x: n.sub(x, n.mean(x, 1, keep_dims=True)),
     "softmax": lambda n, x: n.softmax(x, 1),
     "instance norm": lambda n, x: n.apply(layers.Normalize(op="layer", axes=(2, 3)), x, n.floats(6, 1, 1)),
+    "norm along rows": lambda n, x: n.apply(layers.Normalize(op="layer"), x),
     "gather": lambda n, x: n.gather(x, [3, 0, 1], 1),
     "squeeze-excite": squeeze_excite,
     "flat squeeze-excite": flat_squeeze_excite,

@@ -152,3 +152,10 @@ def test_a_neutral_operand_keeps_its_clamp_and_its_broadcast():
 def test_a_cast_that_drops_the_quantisation_stays():
     n = Sketch((3,), "int8", Quantization(0.5))
     assert n.becomes(n.apply(layers.Cast(dtype="int8"), n.x)) == ["Cast"]
+
+
+def test_random_layers_neither_merge_nor_fold():
+    n = Sketch((2,))
+    like = n.floats(2)
+    n.output(n.sub(*(n.apply(layers.Random(op="normal"), like) for _ in range(2))))
+    assert labels(tidy(n)) == ["Random(normal)", "Random(normal)", "Elementwise(sub)"]

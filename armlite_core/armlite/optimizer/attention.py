@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from armlite.graph import Layer
-from armlite.layers import Attention, MatMul, Reshape, Select, Softmax, Transpose
-from armlite.optimizer.matching import affine, either_way, is_float, operands, scalar
+from armlite.layers import Attention, Broadcast, Elementwise, MatMul, Reduce, Select, Softmax, Transpose, Unary
+from armlite.optimizer.matching import affine, before_moves, either_way, is_float, moved, operands, scalar
 from armlite.optimizer.movement import moves_data
 from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 from armlite.tensor import Tensor
@@ -40,7 +40,8 @@ class _Operand(NamedTuple):
 @rule(MatMul)
 def recognise_attention(rewriter: Rewriter, layer: Layer, op: MatMul) -> StandIns:
     (weights, values), (y,) = layer.inputs, layer.outputs
-    found, rank = rewriter.source(weights, Softmax), y.info.rank
+    unguarded = _before_nan_guard(rewriter, weights)
+    found, rank = rewriter.source(unguarded or weights, Softmax, sole=not unguarded), y.info.rank
     if found is None or op.transpose_a or not is_float(y) or not layer.is_static or rank not in (3, 4):
         return None
     softmax, scores = found[1], _scores(rewriter, found[0].inputs[0])
@@ -58,12 +59,29 @@ def recognise_attention(rewriter: Rewriter, layer: Layer, op: MatMul) -> StandIn
         _operand(rewriter, values, swapped=op.transpose_b),
     ]
     scale = scores.scale * query.scale * key.scale * softmax.beta
-    return _attend(rewriter, parts, scale, scores.mask, y.info.sizes)
+    result = _attend(rewriter, parts, scale, scores.mask, y.info.sizes)
+    return _zero_hidden_rows(rewriter, result, scores.mask) if unguarded and scores.mask else result
+
+
+def _before_nan_guard(rewriter: Rewriter, weights: Tensor) -> Tensor | None:
+    """`x`, for `where(is_nan(x), 0, x)`: PyTorch's way to give zeros for a query from which every key is hidden."""
+    if not (select := rewriter.source(weights, Select)):
+        return None
+    condition, fill, x = select[0].inputs
+    test = rewriter.source(condition, Unary)
+    guards = test and test[1].op == "is_nan" and test[0].inputs[0] is x and scalar(fill, x) == 0
+    return x if guards and rewriter.uses(x) == 2 else None
+
+
+def _zero_hidden_rows(rewriter: Rewriter, result: Tensor, mask: Tensor) -> Tensor:
+    zero, lowest = (rewriter.graph.constant(np.float32(value)) for value in (0, -math.inf))
+    highest = rewriter.apply(Reduce(op="max", axes=(-1,), keep_dims=True), mask) if mask.info.rank else mask
+    return rewriter.apply(Select(), rewriter.apply(Elementwise(op="equal"), highest, lowest), zero, result)
 
 
 def _attend(
     rewriter: Rewriter, parts: list[_Operand], scale: float, mask: Tensor | None, shape: tuple[int, ...]
-) -> Tensor | None:
+) -> Tensor:
     """Heads stay side by side in each token's row where they arrive so. Otherwise they count as part of the batch."""
     rank, leading = len(shape), shape[:-2]
     plain, by_token = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 3, rank - 1)
@@ -80,27 +98,30 @@ def _attend(
         inputs.append(rewriter.reshape(ordered, (batch, tokens, heads * size)))
     if mask is not None:
         sizes = (1,) * (rank - mask.info.rank) + mask.info.sizes
-        spread = math.prod(sizes[:-2])
-        if not side_by_side and spread not in (1, batch):
-            return None
-        front = (1, *sizes)[-4:-2] if side_by_side else (spread, 1)
+        if not side_by_side and math.prod(sizes[:-2]) > 1:
+            mask, sizes = rewriter.apply(Broadcast(shape=(*leading, 1, 1)), mask), (*leading, *sizes[-2:])
+        front = (1, *sizes)[-4:-2] if side_by_side else (math.prod(sizes[:-2]), 1)
         inputs.append(rewriter.reshape(mask, (*front, *sizes[-2:])))
     result = rewriter.apply(Attention(heads=heads, scale=scale), *inputs)
     return rewriter.transpose(rewriter.reshape(result, [shape[axis] for axis in order]), order)
 
 
-def _scores(rewriter: Rewriter, tensor: Tensor) -> _Scores | None:
-    for product, mask in either_way(operands(rewriter, tensor, "add")):
-        if mask.info.is_static and (scores := _scaled_product(rewriter, product)):
-            return scores._replace(mask=mask)
-    if select := rewriter.source(tensor, Select):
+def _scores(rewriter: Rewriter, tensor: Tensor, masks: int = 2) -> _Scores | None:
+    """A scaled product under at most this many masks, which become one that is added."""
+    if not masks:
+        return _scaled_product(rewriter, tensor)
+    for inner, mask in either_way(operands(rewriter, tensor, "add")):
+        if mask.info.is_static and (scores := _scores(rewriter, inner, masks - 1)):
+            total = rewriter.apply(Elementwise(op="add"), scores.mask, mask) if scores.mask else mask
+            return scores._replace(mask=total)
+    if (select := rewriter.source(tensor, Select)) and select[0].is_static:
         condition, *choices = select[0].inputs
-        for product, fill in either_way(tuple(choices)):
-            low = scalar(fill, product)
-            if low is not None and low <= _SWAMPING and (scores := _scaled_product(rewriter, product)):
-                zero = rewriter.graph.constant(np.float32(0))
-                mask = rewriter.apply(select[1], condition, *(zero if each is product else fill for each in choices))
-                return scores._replace(mask=mask) if mask.info.is_static else None
+        for inner, fill in either_way(tuple(choices)):
+            low = scalar(fill, inner)
+            if low is not None and low <= _SWAMPING and (scores := _scores(rewriter, inner, masks - 1)):
+                kept = scores.mask or rewriter.graph.constant(np.float32(0))
+                mask = rewriter.apply(select[1], condition, *(kept if each is inner else fill for each in choices))
+                return scores._replace(mask=mask)
     return _scaled_product(rewriter, tensor)
 
 
@@ -121,9 +142,9 @@ def fold_attention_scale(rewriter: Rewriter, layer: Layer, op: Attention) -> Sta
     """A factor on the query or the key, from before they were split into heads."""
     inputs = list(layer.inputs)
     for index, tensor in enumerate(inputs[:2]):
-        reshape = rewriter.source(tensor, Reshape)
-        base, scale, _ = affine(rewriter, reshape[0].inputs[0] if reshape else tensor, shifts=False)
+        unsplit, moves = before_moves(rewriter, tensor, sole=True)
+        base, scale, _ = affine(rewriter, unsplit, shifts=False)
         if scale != 1:
-            inputs[index] = rewriter.apply(reshape[1], base) if reshape else base
+            inputs[index] = moved(rewriter, base, moves)
             return rewriter.apply(op.replace(scale=op.scale * scale), *inputs)
     return None

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from armlite.descriptor import Descriptor
 from armlite.graph import Layer
-from armlite.layers import Cast, DynamicQuantize, Elementwise, Reshape, Transpose, numerics
+from armlite.layers import Bitcast, Cast, DynamicQuantize, Elementwise, numerics
 from armlite.layers.numerics import NO_CLAMP
 from armlite.layers.weighted import Weighted
-from armlite.optimizer.matching import clamped, either_way, is_float, operands
+from armlite.optimizer.matching import before_moves, clamped, either_way, is_float, moved, operands
 from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 from armlite.tensor import Array, Quantization, Tensor
 
@@ -23,11 +20,11 @@ def recognise_dynamic_range(rewriter: Rewriter, layer: Layer, op: Elementwise) -
         cast = rewriter.source(sums, Cast)
         if cast is None or sums.shape != layer.outputs[0].shape:
             continue
-        total, later_moves = _before_moves(rewriter, cast[0].inputs[0], sole=True)
+        total, later_moves = before_moves(rewriter, cast[0].inputs[0], sole=True)
         found = rewriter.source(total, Weighted)
         if found is None or len(found[0].inputs) != 2 or found[1].clamp != NO_CLAMP or total.info.quantization:
             continue
-        centred, earlier_moves = _before_moves(rewriter, found[0].inputs[0], sole=False)
+        centred, earlier_moves = before_moves(rewriter, found[0].inputs[0], sole=False)
         quantizer, weights = _quantizer(rewriter, centred), found[0].inputs[1]
         if quantizer is None or weights.value is None or not numerics.is_8bit(weights.info):
             continue
@@ -36,8 +33,8 @@ def recognise_dynamic_range(rewriter: Rewriter, layer: Layer, op: Elementwise) -
         # Scales that do not clearly run along the output channels stay as a multiplication.
         absorbed = scales.size == 1 or (not later_moves and scales.size == scales.shape[-1] == total.shape[-1])
         weights = _with_scales(rewriter, weights, scales if absorbed else np.ones(1), found[1].channel_axis)
-        x = _moved(rewriter, quantizer.inputs[0], earlier_moves)
-        y = _moved(rewriter, rewriter.apply(found[1].replace(dynamic="tensor"), x, weights), later_moves)
+        x = moved(rewriter, quantizer.inputs[0], earlier_moves)
+        y = moved(rewriter, rewriter.apply(found[1].replace(dynamic="tensor"), x, weights), later_moves)
         if absorbed:
             return clamped(rewriter, y, op.clamp)
         return rewriter.apply(op, y, rewriter.graph.constant(scales))
@@ -53,8 +50,8 @@ def separate_integer_bias(rewriter: Rewriter, layer: Layer, op: Elementwise) -> 
         if cast is None or add is None or add[1] != Elementwise(op="add") or add[0].outputs[0].info.quantization:
             continue
         for sums, bias in either_way(add[0].inputs):
-            product = rewriter.source(_before_moves(rewriter, sums, sole=True)[0], Weighted)
-            if product and _quantizer(rewriter, _before_moves(rewriter, product[0].inputs[0], sole=False)[0]):
+            product = rewriter.source(before_moves(rewriter, sums, sole=True)[0], Weighted)
+            if product and _quantizer(rewriter, before_moves(rewriter, product[0].inputs[0], sole=False)[0]):
                 terms = [
                     rewriter.apply(Elementwise(op="mul"), rewriter.apply(cast[1], t), factor) for t in (sums, bias)
                 ]
@@ -65,26 +62,11 @@ def separate_integer_bias(rewriter: Rewriter, layer: Layer, op: Elementwise) -> 
 @rule(DynamicQuantize)
 def find_range_before_moving(rewriter: Rewriter, layer: Layer, op: DynamicQuantize) -> StandIns:
     """Where only the scale is still used, the order of the values does not matter."""
-    x, moves = _before_moves(rewriter, layer.inputs[0], sole=False)
+    x, moves = before_moves(rewriter, layer.inputs[0], sole=False)
     if rewriter.uses(layer.outputs[0]) or not moves:
         return None
     values, *parameters = rewriter.graph.apply_all(op, x)
-    return [_moved(rewriter, values, moves), *parameters]
-
-
-def _before_moves(rewriter: Rewriter, tensor: Tensor, *, sole: bool) -> tuple[Tensor, list[Descriptor]]:
-    """What the tensor was before any reshapes and transposes, and those in their order."""
-    moves: list[Descriptor] = []
-    while (found := rewriter.source(tensor, Descriptor, sole=sole)) and isinstance(found[1], Reshape | Transpose):
-        tensor = found[0].inputs[0]
-        moves.insert(0, found[1])
-    return tensor, moves
-
-
-def _moved(rewriter: Rewriter, tensor: Tensor, moves: Sequence[Descriptor]) -> Tensor:
-    for move in moves:
-        tensor = rewriter.apply(move, tensor)
-    return tensor
+    return [moved(rewriter, values, moves), *parameters]
 
 
 def _quantizer(rewriter: Rewriter, centred: Tensor) -> Layer | None:
@@ -110,4 +92,4 @@ def _weight_scales(rewriter: Rewriter, factor: Tensor, input_scale: Tensor) -> A
 def _with_scales(rewriter: Rewriter, weights: Tensor, factors: Array, axis: int) -> Tensor:
     own, zero_points = (values.ravel() for values in numerics.parameters(weights.info))
     quantization = Quantization(own * factors.ravel(), zero_points, axis)
-    return rewriter.graph.constant(weights.contents, quantization, weights.name)
+    return rewriter.apply(Bitcast(dtype=weights.dtype, quantization=quantization), weights)

@@ -80,7 +80,7 @@ class _Planner:
 
     def _advance(self, layer: Layer) -> bool:
         move = self._moves[layer]
-        return self._follow(layer) == move and self._switch(layer, None, move)
+        return not move.slower and self._follow(layer) == move and self._switch(layer, None, move)
 
     def _follow(self, layer: Layer) -> Reordered | None:
         """The layer in the order in which its largest input is stored, if that is not the plain one."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from armlite.descriptor import Descriptor
 from armlite.graph import Layer
-from armlite.layers import Dequantize, Elementwise, Unary, numerics
+from armlite.layers import Dequantize, Elementwise, Reshape, Transpose, Unary, numerics
 from armlite.layers.numerics import NO_CLAMP, Clamp
 from armlite.optimizer.rewriter import Rewriter
 from armlite.tensor import Array, Tensor
@@ -123,6 +123,21 @@ def affine(rewriter: Rewriter, tensor: Tensor, *, shifts: bool = True) -> Affine
             break
         whole = Affine(step.base, whole.scale * step.scale, whole.scale * step.offset + whole.offset)
     return whole
+
+
+def before_moves(rewriter: Rewriter, tensor: Tensor, *, sole: bool) -> tuple[Tensor, list[Descriptor]]:
+    """What the tensor was before any reshapes and transposes, and those in their order."""
+    moves: list[Descriptor] = []
+    while (found := rewriter.source(tensor, Descriptor, sole=sole)) and isinstance(found[1], Reshape | Transpose):
+        tensor = found[0].inputs[0]
+        moves.insert(0, found[1])
+    return tensor, moves
+
+
+def moved(rewriter: Rewriter, tensor: Tensor, moves: Sequence[Descriptor]) -> Tensor:
+    for move in moves:
+        tensor = rewriter.apply(move, tensor)
+    return tensor
 
 
 def scaled(rewriter: Rewriter, x: Tensor, factor: float) -> Tensor:

@@ -41,8 +41,14 @@ def is_per_channel(tensor: Tensor) -> bool:
 @rule(Transpose)
 def merge_transposes(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
     (x,) = layer.inputs
-    needless = rewriter.source(x, Transpose, sole=False) or list(op.permutation) == sorted(op.permutation)
-    return rewriter.transpose(x, op.permutation) if needless else None
+    if list(op.permutation) == sorted(op.permutation):
+        return x
+    if not (found := rewriter.source(x, Transpose, sole=False)):
+        return None
+    copies = moves_data(found[0].inputs[0].shape, found[1].permutation) and not moves_data(x.shape, op.permutation)
+    if copies and rewriter.uses(x) > 1:
+        return None  # this one is free, and merged it would repeat the other's work
+    return rewriter.transpose(x, op.permutation)
 
 
 @rule(Transpose)

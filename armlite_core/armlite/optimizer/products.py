@@ -60,7 +60,7 @@ def fold_flattened_transpose(rewriter: Rewriter, layer: Layer, op: FullyConnecte
     ordered = derive(
         ("reordered features", y.shape[1:], permutation),
         [stored],
-        lambda: stored.reshape(-1, *y.info.sizes[1:]).transpose(back).reshape(stored.shape),
+        lambda: stored.reshape(-1, *y.info.sizes[1:]).transpose(back).reshape(stored.shape).copy(),
     )
     constant = rewriter.graph.constant(ordered, weights.info.quantization, weights.name)
     return rewriter.apply(op, rewriter.apply(flatten[1], x), constant, *bias, like=layer.outputs[0])

@@ -59,7 +59,7 @@ def _reshape_per_channel(rewriter: Rewriter, stored: Tensor, op: Descriptor, siz
     place = (math.prod(before[: quantization.axis]), before[quantization.axis])
     for axis, size in enumerate(sizes):
         if (math.prod(sizes[:axis]), size) == place:
-            values = rewriter.apply(op, rewriter.graph.constant(stored.contents))
+            values = rewriter.apply(op, rewriter.apply(layers.Bitcast(dtype=stored.dtype), stored))
             labelled = layers.Bitcast(dtype=stored.dtype, quantization=quantization.replace(axis=axis))
             return rewriter.apply(Dequantize(), rewriter.apply(labelled, values))
     return None
@@ -69,21 +69,21 @@ def _gather_per_channel(rewriter: Rewriter, stored: Tensor, op: layers.Gather, i
     """Gather the stored values, and the zero points and scales that go with them."""
     if stored.dtype.itemsize > 2 or stored.info.rank + indices.info.rank > 8:
         return None
-    graph, rank = rewriter.graph, stored.info.rank
+    rank = stored.info.rank
     axis = axis_index(op.axis, rank)
-    result = rewriter.apply(
-        layers.Cast(dtype=np.dtype(np.float32)), graph.apply(op, graph.constant(stored.contents), indices)
-    )
+    plain = rewriter.apply(op, rewriter.apply(layers.Bitcast(dtype=stored.dtype), stored), indices)
+    result = rewriter.apply(layers.Cast(dtype=np.dtype(np.float32)), plain)
     scales, zero_points = numerics.parameters(stored.info)
     for step, values in ((layers.Elementwise(op="sub"), zero_points), (layers.Elementwise(op="mul"), scales)):
+        if not values.any():
+            continue
         shape = (1,) * (rank - values.ndim) + values.shape
-        operand = graph.constant(values.astype(np.float32).reshape(shape))
-        if shape[axis] > 1 and values.any():
+        operand = rewriter.graph.constant(values.astype(np.float32).reshape(shape))
+        if shape[axis] > 1:
             operand = rewriter.apply(op, operand, indices)
-        elif shape[axis] == 1:
+        else:
             operand = rewriter.reshape(operand, (*shape[:axis], *(1,) * indices.info.rank, *shape[axis + 1 :]))
-        if values.any():
-            result = rewriter.apply(step, result, operand)
+        result = rewriter.apply(step, result, operand)
     return result
 
 

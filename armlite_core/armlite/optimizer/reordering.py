@@ -23,6 +23,8 @@ class Reordered(NamedTuple):
     descriptor: Descriptor
     reads: Order
     writes: Order
+    slower: bool = False
+    """Whether it would work across the last axis and not along it, which is worth doing only to save a transpose."""
 
 
 def reordered(layer: Layer, order: Order) -> Reordered | None:
@@ -44,10 +46,12 @@ def reordered(layer: Layer, order: Order) -> Reordered | None:
         case layers.Resize():
             scales = op.scales and _picked(op.scales, order)
             return Reordered(op.replace(sizes=_picked(op.sizes, order), scales=scales), order, order)
-        case layers.Softmax() if not _leaves_last_axis([op.axis], order):
-            return Reordered(op.replace(axis=_stored([op.axis], order)[0]), order, order)
-        case layers.Normalize() if not _leaves_last_axis(op.axes, order):
-            return Reordered(op.replace(axes=_stored(op.axes, order)), order, order)
+        case layers.Softmax():
+            axes = _stored([op.axis], order)
+            return Reordered(op.replace(axis=axes[0]), order, order, slower=axes != (rank - 1,))
+        case layers.Normalize():
+            axes = _stored(op.axes, order)
+            return Reordered(op.replace(axes=axes), order, order, slower=rank - 1 not in axes)
         case layers.Reduce():
             writes = order if op.keep_dims else _spliced(order, op.axes, 0)
             return Reordered(op.replace(axes=_stored(op.axes, order)), order, writes)
@@ -68,12 +72,6 @@ def _picked(items: Sequence[Item], order: Order) -> tuple[Item, ...]:
 
 def _stored(axes: Sequence[int], order: Order) -> tuple[int, ...]:
     return tuple(sorted(order.index(axis) for axis in axis_indices(axes, len(order))))
-
-
-def _leaves_last_axis(axes: Sequence[int], order: Order) -> bool:
-    """Kernels that work along one axis are at their best when it is the last."""
-    last = len(order) - 1
-    return axis_indices(axes, len(order)) == (last,) and order[-1] != last
 
 
 def _spliced(order: Order, axes: Sequence[int], count: int) -> Order:
