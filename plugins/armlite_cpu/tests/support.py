@@ -74,11 +74,11 @@ class Net(armlite.Network):
         return self.input(name, shape, self.dtype, self.scaled(0.02))
 
     def conv(self, x, channels, kernel=1, groups=1, **options):
-        shape = (channels, kernel, kernel, x.shape[3] // groups)
+        shape = (channels, *np.broadcast_to(kernel, 2), x.shape[3] // groups)
         return self.conv2d(x, *self._weights(x, shape, 0), groups=groups, **self._options(options))
 
     def depthwise(self, x, kernel=3, **options):
-        weights = self._weights(x, (1, kernel, kernel, x.shape[3]), 3)
+        weights = self._weights(x, (1, *np.broadcast_to(kernel, 2), x.shape[3]), 3)
         return self.depthwise_conv2d(x, *weights, **self._options(options))
 
     def sum(self, a, b):

@@ -99,3 +99,23 @@ def test_sums_of_16_bit_activations_may_pass_32_bits():
     net.output(net.fully_connected(x, weights, np.arange(9) << 30, output=Quantization(2**20, 0)), "y")
     got = armlite.optimize(net, ["cpu"], fallback=False).run(np.full((3, 2000), 32767, np.int16))["y"]
     assert got.tolist() == [[round(2000 * 127 * 32767 / 2**20) + 1024 * n for n in range(9)]] * 3
+
+
+@pytest.mark.parametrize("weight", [64, -64, 65, -65])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_products_of_small_weights_never_saturate(weight, dynamic):
+    net = armlite.Network()
+    x = net.input("x", (70, 130), "float32" if dynamic else "uint8")
+    weights = net.constant(np.full((21, 130), weight, np.int8), Quantization(1, 0))
+    net.output(net.fully_connected(x, weights, dynamic="tensor"))
+    assert ("vpmaddubsw" in kernels(net, WITHOUT_BYTE_PRODUCTS)[0]) == (Avx2 in NATIVE and abs(weight) == 64)
+    assert_matches_reference(net, WITHOUT_BYTE_PRODUCTS, {"x": np.full(x.shape, 255, x.dtype)}, threads=2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_layers_over_a_single_column_agree_with_the_reference(dtype):
+    net = Net(dtype)
+    x = net.conv(net.picture(2, 77, 1, 5), 20, (5, 1), strides=(2, 1))
+    x = net.depthwise(net.depthwise(x, (13, 1)), (3, 1), dilations=(2, 1))
+    net.output(net.average_pool(x, (3, 1), padding="same"))
+    assert_matches_reference(net, BEST, threads=2, guarded=True)

@@ -17,7 +17,8 @@ class QuantizeRanges(Kernel):
     """Quantises stretches of floats, each over its own range: to uint8, or to int16 with the zero point taken off.
 
     Its arguments are the first and the end stretch, a stretch's length (at least `width`), the source, the output, how
-    many times to repeat each stretch's parameters, and where their float32 scales and int32 zero points go.
+    many times to repeat each stretch's parameters, where their float32 scales and int32 zero points go, and the
+    part of each stretch to convert.
     """
 
     symmetric: bool
@@ -27,13 +28,13 @@ class QuantizeRanges(Kernel):
     def emit(self, b: Builder, target: Target) -> None:
         first, end, length = b.integer(), b.integer(), b.integer()
         source, output, repeats = b.pointer(F32), b.pointer(self.output), b.integer()
-        scales, zero_points = b.pointer(F32), b.pointer(I32)
+        scales, zero_points, part_start, part_stop = b.pointer(F32), b.pointer(I32), b.integer(), b.integer()
         with b.loop(first, end) as stretch:
             values, results = source + stretch * length, output + stretch * length
             scale, zero_point = self._parameters(*self._extremes(b, values, length))
             low, high = (-127.0, 127.0) if self.symmetric else (-zero_point, 255.0 - zero_point)
-            with b.loop(0, length, self.width) as start:
-                at = start.min(length - self.width)
+            with b.loop(part_start, part_stop, self.width) as start:
+                at = start.min(part_stop - self.width)
                 steps = round_small(((values + at).load(self.width) / scale).max(low).min(high))
                 stored = steps + zero_point if self.output == U8 else steps
                 (results + at).store(_integer(stored).to(self.output))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from armlite_cpu.ir import functions
 from armlite_cpu.ir.builder import Builder, Index
-from armlite_cpu.ir.types import F32, I16, I64, U8, Type
+from armlite_cpu.ir.types import F32, F64, I16, I64, U8, Type
 from armlite_cpu.ir.values import Pointer, Value
 from armlite_cpu.targets.base import Target
 
@@ -95,6 +95,17 @@ def _elu(x: Value, scale: Value) -> Value:
     return (x < 0.0).select(functions.expm1_of_negative(x.min(0.0)) * scale, x)
 
 
+def _part(x: Value, which: int) -> Value:
+    """The real or the imaginary part of complex numbers."""
+    return x.bitcast(F32).shuffle(range(which, 2 * x.type.lanes, 2))
+
+
+def _modulus(x: Value) -> Value:
+    real, imaginary = (_part(x, which).to(F64) for which in (0, 1))  # their squares may not fit float32
+    infinite = _absolute(real).equals(math.inf) | _absolute(imaginary).equals(math.inf)
+    return infinite.select(math.inf, (real * real + imaginary * imaginary).intrinsic("sqrt")).to(F32)
+
+
 def _flag(test: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *values: test(*values).to(U8)
 
@@ -125,6 +136,9 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "select": lambda flag, a, b: flag.differs(0).select(a, b),
     "neg": operator.neg,
     "abs": _absolute,
+    "real": lambda x: _part(x, 0),
+    "imag": lambda x: _part(x, 1),
+    "modulus": _modulus,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1.0 / x,
@@ -143,7 +157,16 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     # The last three call the C library for each lane, which still beats a return to Python.
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "pow", "sin", "cos")},
 }
-TARGET_OPERATIONS = ("maximum", "minimum", "clamp_below", "clamp_above", "at_least", "round_small")
+TARGET_OPERATIONS = (
+    "from_half",
+    "to_half",
+    "maximum",
+    "minimum",
+    "clamp_below",
+    "clamp_above",
+    "at_least",
+    "round_small",
+)
 
 
 class FormulaCode:

@@ -16,6 +16,7 @@ from armlite_cpu.lowering import (
     recurrent,
     reduction,
     resize,
+    substitutes,
     transposed,
     views,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "recurrent",
     "reduction",
     "resize",
+    "substitutes",
     "transposed",
     "views",
 ]

@@ -9,13 +9,14 @@ import numpy as np
 from armlite import layers
 from armlite.backends import Layer
 from armlite.layers import Window
+from armlite.layers.weighted import is_dynamic_range
 from armlite_cpu.kernels.base import Always
 from armlite_cpu.kernels.patches import Patches
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.grid import grid_operation
-from armlite_cpu.lowering.matrices import finish_product, pack_layer
-from armlite_cpu.lowering.pictures import pixelwise_rows, window_rows
+from armlite_cpu.lowering.matrices import finish_product, multiplies_bytes, pack_layer
+from armlite_cpu.lowering.pictures import laid_flat, pixelwise_rows, window_rows
 from armlite_cpu.lowering.product import Product
 from armlite_cpu.lowering.sliding import slides_well, sliding_operation
 from armlite_cpu.lowering.weighted import (
@@ -33,10 +34,11 @@ def lower_convolution(lowering: Lowering, layer: Layer) -> None:
     descriptor, count = layer.descriptor, math.prod(layer.outputs[0].info.sizes[:-1])
     window, groups = None, 1
     if isinstance(descriptor, layers.Conv2d | layers.Conv3d):
-        window, groups = descriptor.window(layer.input_infos), descriptor.groups
+        window, groups = laid_flat(descriptor.window(layer.input_infos)), descriptor.groups
         if window.input == window.output and set(window.kernel + window.strides) == {1}:
             window = None
-    x = activations(lowering, layer, as_bytes=window is None and lowering.target.byte_dot(count, True).source.bits == 8)
+    dynamic = window is None and is_dynamic_range(layer.input_infos)
+    x = activations(lowering, layer, as_bytes=dynamic and multiplies_bytes(lowering.target, layer.inputs[1], count))
     epilogue = Epilogue(lowering, layer)
     transformed = plan_winograd(lowering, layer, window, x) if window and groups == 1 else None
     if window is None or transformed is None:

@@ -15,7 +15,7 @@ from armlite_cpu.kernels.base import ceil_div, round_up
 from armlite_cpu.kernels.stencil import UNROLLED_TAPS, UNROLLED_WIDTH, Stencil
 from armlite_cpu.lowering.context import LAYERS, Lowering
 from armlite_cpu.lowering.fusion import Epilogue
-from armlite_cpu.lowering.pictures import window_rows
+from armlite_cpu.lowering.pictures import laid_flat, window_rows
 from armlite_cpu.lowering.weighted import (
     WEIGHTED_TYPES,
     Activations,
@@ -52,9 +52,15 @@ def lower_depthwise(lowering: Lowering, layer: Layer) -> None:
     if layer.inputs[0].shape[3] != layer.outputs[0].shape[3]:
         _lower_with_multiplier(lowering, layer)
         return
-    window, x, epilogue = descriptor.window(layer.input_infos), activations(lowering, layer), Epilogue(lowering, layer)
-    recipe = ("stencil", lowering.target.name, layer.inputs[1].info, x.type, x.zero_point, x.magnitude)
-    filters = derive(recipe, [tensor.contents for tensor in layer.inputs[1:]], lambda: _pack(lowering, layer, x))
+    window, x, epilogue = (
+        laid_flat(descriptor.window(layer.input_infos)),
+        activations(lowering, layer),
+        Epilogue(lowering, layer),
+    )
+    recipe = ("stencil", lowering.target.name, layer.inputs[1].info, x.type, x.zero_point, x.magnitude, window.kernel)
+    filters = derive(
+        recipe, [tensor.contents for tensor in layer.inputs[1:]], lambda: _pack(lowering, layer, window, x)
+    )
     lowering.kept.append(filters)
     finish_sums(epilogue.draft, layer, x, epilogue.draft.seed(filters.taps.sums), filters.largest_sum)
     _add_stencil(lowering, epilogue, window, x, filters, x.zero_point)
@@ -76,8 +82,9 @@ def _largest_sum(weights: Array, bias: Array, magnitude: int) -> int:
     return int((np.abs(weights).sum(axis=(0, 1, 2), dtype=np.int64) * magnitude + np.abs(bias.astype(float))).max())
 
 
-def _pack(lowering: Lowering, layer: Layer, x: Activations) -> Filters:
-    target, weights, initial = lowering.target, centred_weights(layer), initial_sums(layer)
+def _pack(lowering: Lowering, layer: Layer, window: Window, x: Activations) -> Filters:
+    target, initial = lowering.target, initial_sums(layer)
+    weights = centred_weights(layer).reshape(1, *window.kernel, -1)
     if x.type == F32:
         return _interleave(target.float_taps(), np.where(np.abs(weights) < 2.0**-126, 0, weights)[0], initial, 0)
     # Stored values are multiplied as they are, so a partial sum can reach twice as far as a whole one.
@@ -116,7 +123,11 @@ def _check_pool(layer: Layer) -> str | None:
 def lower_pool(lowering: Lowering, layer: Layer) -> None:
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     assert isinstance(descriptor, layers.Pool2d)
-    window, epilogue, floats = descriptor.window([source]), Epilogue(lowering, layer), source.dtype.kind == "f"
+    window, epilogue, floats = (
+        laid_flat(descriptor.window([source])),
+        Epilogue(lowering, layer),
+        source.dtype.kind == "f",
+    )
     draft, lanes = epilogue.draft, lowering.target.lanes
     padding: float
     if descriptor.op == "max":
@@ -144,7 +155,7 @@ def _add_stencil(
     lowering: Lowering, epilogue: Epilogue, window: Window, x: Activations, filters: Filters, fill: float
 ) -> None:
     source, bound, taps = epilogue.layers[0].inputs[0], epilogue.finish(), filters.taps
-    (batch, height, width, channels), kernel_width = epilogue.result.info.sizes, window.kernel[1]
+    (batch, *_, channels), (height, width), kernel_width = epilogue.result.info.sizes, window.output, window.kernel[1]
     most = taps.max_pixels(lowering.target.registers, kernel_width) if kernel_width <= UNROLLED_WIDTH else 4
     # A tile costs its pixels, and about two more for its weights and the columns that it shares with the next.
     pixels = min(range(min(most, width), 0, -1), key=lambda pixels: ceil_div(width, pixels) * (pixels + 1.5))

@@ -12,7 +12,7 @@ import numpy as np
 from armlite import Tensor, TensorInfo, layers
 from armlite.backends import Array, Layer
 from armlite.layers import numerics
-from armlite_cpu.ir.types import F32, I32, U8, Type
+from armlite_cpu.ir.types import F16, F32, I32, U8, Type
 from armlite_cpu.kernels.formula import OPERATIONS, TARGET_OPERATIONS, Formula, Node, Operand
 from armlite_cpu.program import Address, Argument, constant
 
@@ -73,6 +73,10 @@ def refusal(layer: Layer) -> str | None:
     descriptor = layer.descriptor
     for tensor in layer.inputs + layer.outputs:
         quantization = tensor.info.quantization
+        if tensor.dtype == np.float16 and isinstance(descriptor, layers.Cast):
+            continue
+        if tensor.dtype == np.complex64 and isinstance(descriptor, layers.Unary) and descriptor.op != "neg":
+            return None
         if tensor.dtype not in _PLAIN_TYPES or (quantization and tensor.dtype.itemsize > 2):
             return f"no {layer.type} kernel for {tensor.dtype}"
         if quantization and quantization.axis is not None:
@@ -225,6 +229,8 @@ class Expression:
     def _unary(self, descriptor: layers.Unary, x: int, output: TensorInfo) -> Term:
         if descriptor.op == "clamp":
             return self.result(x, output, (descriptor.alpha, descriptor.beta))
+        if self.nodes[x].type.kind == "c":
+            return self.apply("modulus" if descriptor.op == "abs" else descriptor.op, x, type=F32)
         if descriptor.op == "not":
             return self.with_number("xor", x, 1 if output.dtype == bool else -1)
         if descriptor.op == "selu":
@@ -233,6 +239,10 @@ class Expression:
         return self.apply(op, x, *map(self.number, (descriptor.alpha, descriptor.beta)[:count]))
 
     def _cast(self, x: int, source: np.dtype[Any], output: np.dtype[Any]) -> int:
+        if source == np.float16:
+            return self._cast(self.apply("from_half", x, type=F32), np.dtype(np.float32), output)
+        if output == np.float16:
+            return self.apply("to_half", self.convert(x, F32), type=F16)
         if output.kind == "b":
             return self.with_number("not_equal", x, 0)
         if source.kind == "f" and output.kind != "f":

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+from armlite import Tensor
 from armlite.backends import Layer, derive
+from armlite.layers import numerics
 from armlite_cpu.ir.types import F32
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.expression import BoundFormula
 from armlite_cpu.lowering.fusion import Epilogue
-from armlite_cpu.lowering.packing import Packed, pack_floats, pack_integers
+from armlite_cpu.lowering.packing import SMALL_WEIGHT, Packed, pack_floats, pack_integers
 from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums
+from armlite_cpu.targets.base import Target
+
+
+def multiplies_bytes(target: Target, weights: Tensor, rows: int) -> bool:
+    """Whether a dynamic range is best quantised to bytes."""
+    if target.byte_dot(rows, True).source.bits == 8:
+        return True
+    zero_points = numerics.parameters(weights.info)[1]
+    reach = max(weights.contents.max() - zero_points.min(), zero_points.max() - weights.contents.min())
+    return bool(reach <= SMALL_WEIGHT and target.small_weight_dot())
 
 
 def pack_layer(

@@ -14,6 +14,8 @@ from armlite_cpu.program import padded
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot
 
+SMALL_WEIGHT = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Packed:
@@ -85,6 +87,8 @@ def pack_integers(
     low, high = int(weights.min()), int(weights.max())
     symmetric = low >= -128 and high <= 127
     dot = target.byte_dot(rows, symmetric) if magnitude == 255 and high - low <= 255 else target.wide_dot()
+    if magnitude == 255 and source.bits == 8 and max(-low, high) <= SMALL_WEIGHT and not runs:
+        dot = target.small_weight_dot() or dot
     # Windows that are read in place have no row sums to correct for the weights' zero point.
     if dot.source.bits < source.bits or low < dot.least_weight or (runs and not symmetric):
         dot = target.wide_dot()

@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from armlite import Tensor
 from armlite.layers import Window
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.program import Address, Emit, Rows
+
+
+def laid_flat(window: Window) -> Window:
+    """A window over a single column as one over a single row, which is the same bytes and can be tiled."""
+    if len(window.input) != 2 or (window.input[1], window.output[1], window.kernel[1], window.pads[1][0]) != (
+        1,
+        1,
+        1,
+        0,
+    ):
+        return window
+    return Window(*(getattr(window, field.name)[::-1] for field in dataclasses.fields(window)))
 
 
 def window_rows(
@@ -18,7 +32,7 @@ def window_rows(
     weight_bytes: int = 0,
 ) -> Rows | None:
     """For an operation whose `emit` counts in output rows, over the whole batch."""
-    if len(window.input) != 2:
+    if len(window.input) != 2 or window.input != source.shape[1:3] or window.output != result.shape[1:3]:
         return None
     (height, _), (rows, _) = window.input, window.output
     stride, reach, (above, _) = window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1, window.pads[0]

@@ -59,7 +59,7 @@ def slides_well(target: Target, window: Window, x: Activations, weights: TensorI
 
 def sliding_operation(lowering: Lowering, epilogue: Epilogue, window: Window, x: Activations) -> Operation:
     layer, (down, across) = epilogue.layers[0], _runs(window)
-    (batch, height, _, channels), (rows, width) = layer.inputs[0].info.sizes, window.output
+    (batch, *_, channels), (height, _), (rows, width) = layer.inputs[0].info.sizes, window.input, window.output
     packed = pack_layer(lowering, layer, x, runs=down * across)
     source, pitch = packed.panels.dot.source, _reach(window, 1, width) * channels
     border = Border(x.type, source, window.input[1] * channels, window.pads[1][0] * channels, pitch)

@@ -73,9 +73,12 @@ def activations(lowering: Lowering, layer: Layer, as_bytes: bool = False) -> Act
         source = lowering.address(x)
 
         def emit(chunk: Chunk, start: int, stop: int) -> None:
-            chunk.call(kernel, start, stop, length, source, quantised, repeats, scales, zeros)
+            # Threads that share one stretch each find its range, which is the quick part.
+            stretches, part = ((0, 1), (start, stop)) if count == 1 else ((start, stop), (0, length))
+            chunk.call(kernel, *stretches, length, source, quantised, repeats, scales, zeros, *part)
 
-        lowering.operations.append(Operation((layer,), "dynamic range", count, x.info.size, emit))
+        items, grain = (length, 4096) if count == 1 else (count, 1)
+        lowering.operations.append(Operation((layer,), "dynamic range", items, x.info.size, emit, grain, 1))
         lowering.shared[x, kernel, length, repeats] = Activations(quantised, type, 0, (scales, zeros), count == 1)
     shared: Activations = lowering.shared[x, kernel, length, repeats]
     return shared

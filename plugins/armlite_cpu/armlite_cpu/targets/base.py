@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from armlite_cpu.ir import half
 from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.functions import round_small
-from armlite_cpu.ir.types import I32, U8, Type
+from armlite_cpu.ir.types import F16, I32, U8, U16, Type
 from armlite_cpu.ir.values import Pointer, Value, join, vector
 from armlite_cpu.targets.dots import Dot, WideDot
 from armlite_cpu.targets.taps import IntegerTaps, Taps, maximum, minimum
@@ -54,6 +55,10 @@ class Target:
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         """For 8-bit inputs and weights. Unless `symmetric`, weights less their zero point may not fit a byte."""
         return self.wide_dot()
+
+    def small_weight_dot(self) -> Dot | None:
+        """For 8-bit inputs and weights from -64 to 64, if there is a quicker way for those."""
+        return None
 
     def float_taps(self) -> Taps:
         return Taps(self.lanes)
@@ -98,6 +103,12 @@ class Target:
     def round_small(self, x: Value) -> Value:
         """Round half to even, for magnitudes under 2**22."""
         return round_small(x)
+
+    def from_half(self, x: Value) -> Value:
+        return half.from_half(x.bitcast(U16))
+
+    def to_half(self, x: Value) -> Value:
+        return half.to_half(x).bitcast(F16)
 
     def pause(self, b: Builder) -> None:
         """Tell the core that it is in a spin loop."""

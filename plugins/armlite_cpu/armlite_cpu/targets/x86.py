@@ -11,7 +11,7 @@ import numpy as np
 
 from armlite.backends import Array
 from armlite_cpu.ir.builder import Builder
-from armlite_cpu.ir.types import F32, I8, I16, I32, U8, Type
+from armlite_cpu.ir.types import F16, F32, I8, I16, I32, U8, Type
 from armlite_cpu.ir.values import Pointer, Value
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot, WideDot
@@ -43,6 +43,26 @@ class ThinPairDot(PairDot):
     """With few rows the weights' size decides the time, so they stay bytes until they are loaded."""
 
     weight = I8
+
+
+@dataclass(frozen=True)
+class SmallWeightDot(Dot):
+    """Two products of a byte and a weight from -64 to 64 cannot saturate 16 bits."""
+
+    name = "vpmaddubsw"
+    source = U8
+    weight = I8
+    sums = I32
+    group = 4
+    temporaries = 3
+
+    def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
+        name = _by_width(self.lanes, "pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w")
+        pairs = total.code.call(name, I16.times(2 * self.lanes), inputs, weights)
+        return PairDot(self.lanes, self.registers).multiply(total, pairs, pairs.like(1))
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return rows * vectors + (rows + vectors) / 8
 
 
 @dataclass(frozen=True)
@@ -125,6 +145,9 @@ class Avx2(Target):
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         return ThinPairDot(self.lanes, self.registers) if rows == 1 and symmetric else self.wide_dot()
 
+    def small_weight_dot(self) -> Dot | None:
+        return SmallWeightDot(self.lanes, self.registers)
+
     def narrow(self, steps: Sequence[Value], zero_point: Pointer, output: Type) -> Value:
         code, lanes = zero_point.code, self.lanes
         zero = zero_point.cast(I32).broadcast(lanes).bitcast(I16)
@@ -156,6 +179,12 @@ class Avx2(Target):
             result = result | indices.code.call(_by_width(self.lanes, "pshuf.b"), indices.type, entries, own)
         return result
 
+    def from_half(self, x: Value) -> Value:
+        return x.to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16)
+
     def pause(self, b: Builder) -> None:
         b.call("llvm.x86.sse2.pause", None)
 
@@ -180,6 +209,9 @@ class _Vnni(Avx2):
 
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         return VnniDot(self.lanes, self.registers)
+
+    def small_weight_dot(self) -> Dot | None:
+        return None
 
     def byte_taps(self, source: Type, weights: Array, unrolled: bool, largest_sum: int) -> Taps:
         if not unrolled or len(weights) not in (3, 4) or weights.max() > 254:
