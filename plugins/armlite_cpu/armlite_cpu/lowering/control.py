@@ -11,6 +11,7 @@ from armlite.backends import Layer
 from armlite_cpu.kernels.base import Kernel
 from armlite_cpu.kernels.control import CountDown, Unless
 from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.rewriting import graph_refusal
 from armlite_cpu.program import Address, Operation, constant
 
 
@@ -19,9 +20,8 @@ def _check(layer: Layer) -> str | None:
     for body in layer.descriptor.bodies:
         if not all(tensor.info.is_static for tensor in body.results):
             return "the shapes that a body gives depend on data"
-        for inner in body.layers:
-            if reason := LAYERS.refusal(inner):
-                return f"in its body, {inner.name!r}: {reason}"
+        if reason := graph_refusal(body):
+            return f"in its body, {reason}"
     return None if any(tensor.info.size for tensor in layer.outputs) else "it gives nothing"
 
 
@@ -85,9 +85,11 @@ def lower_while(lowering: Lowering, layer: Layer) -> None:
     descriptor, flow, count = layer.descriptor, _Flow(lowering, layer), len(layer.outputs)
     assert isinstance(descriptor, layers.While)
     values = [lowering.address(tensor) for tensor in (*layer.outputs, *layer.inputs[count:])]
-    turns_left, start, end, limit = lowering.temporary(8), flow.label(), flow.label(), limits.loop_iterations
+    outer, start, end, limit = lowering.turns_left, flow.label(), flow.label(), limits.loop_iterations
     flow.assign(layer.outputs, [lowering.address(tensor) for tensor in layer.inputs[:count]])
-    lowering.copy(layer, constant(np.array([min(limit, 2**62)], np.int64)), turns_left, 8)
+    lowering.turns_left = turns_left = outer or lowering.temporary(8)
+    if outer is None:
+        lowering.copy(layer, constant(np.array([min(limit, 2**62)], np.int64)), turns_left, 8)
     flow.place(start)
     flow.jump_unless(lowering.inline(layer, descriptor.condition, values)[0], end)
     flow.step(CountDown(), turns_left).error = (
@@ -97,3 +99,4 @@ def lower_while(lowering: Lowering, layer: Layer) -> None:
     flow.assign(layer.outputs, lowering.inline(layer, descriptor.body, values))
     flow.jump(start)
     flow.place(end)
+    lowering.turns_left = outer

@@ -55,9 +55,8 @@ class _Phases(NamedTuple):
 
 
 def _phases(window: Window, axis: int) -> list[_Phases]:
-    stride, dilation, (cropped, _), size = (
-        field[axis] for field in (window.strides, window.dilations, window.pads, window.output)
-    )
+    stride, dilation = window.strides[axis], window.dilations[axis]
+    (cropped, _), size = window.pads[axis], window.output[axis]
     by_phase: list[list[int]] = [[] for _ in range(stride)]
     for tap in reversed(range(window.kernel[axis])):
         by_phase[tap * dilation % stride].append(tap)
@@ -121,7 +120,8 @@ def _operands(graph: Graph, layer: Layer, part: Sequence[_Phases], groups: int) 
         return ordered([np.asarray(values)] * len(combinations))
 
     def pick_taps() -> Array:
-        return ordered([weights.contents[(slice(None), *np.ix_(*own))] for own in combinations])
+        every_output = range(len(weights.contents))
+        return ordered([weights.contents[np.ix_(every_output, *own)] for own in combinations])
 
     quantization = weights.info.quantization
     if quantization and quantization.axis is not None:
