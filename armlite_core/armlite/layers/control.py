@@ -12,7 +12,7 @@ import numpy as np
 
 from armlite._limits import limits
 from armlite.descriptor import Arrays, Descriptor, Infos
-from armlite.errors import ArmliteError, require
+from armlite.errors import ArmliteError, LimitError, require
 from armlite.graph import Folding, Graph
 from armlite.layers.checks import product, require_alike
 from armlite.tensor import Array, Size, Tensor, TensorInfo
@@ -45,6 +45,29 @@ class ControlFlow(Descriptor):
         return self.execute([body.evaluate for body in self.bodies], arrays)
 
 
+class Unsuited(Descriptor):
+    """All that is left of a branch that does not suit the shapes at hand. It is an error only if it is taken."""
+
+    arity = (0, 0)
+
+    problem: str
+    results: tuple[TensorInfo, ...]
+
+    @property
+    def is_repeatable(self) -> bool:
+        return False  # or it would be folded
+
+    @property
+    def message(self) -> str:
+        return f"the branch that was taken does not suit the shapes of the inputs: {self.problem}"
+
+    def infer(self, inputs: Infos) -> Infos:
+        return self.results
+
+    def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
+        raise ArmliteError(self.message)
+
+
 class If(ControlFlow):
     """The first input is one bool. The others go to the branch that it picks."""
 
@@ -52,6 +75,12 @@ class If(ControlFlow):
 
     then_body: Graph
     else_body: Graph
+
+    @classmethod
+    def from_branches(cls, make_then: Callable[[], Graph], make_else: Callable[[], Graph]) -> If:
+        """Make both bodies. One may fail, as a branch that is never taken for these shapes need not suit them."""
+        then_body, else_body = _attempt(make_then), _attempt(make_else)
+        return cls(then_body=_or_unsuited(then_body, else_body), else_body=_or_unsuited(else_body, then_body))
 
     def infer(self, inputs: Infos) -> Infos:
         _require_flag(inputs[0])
@@ -67,13 +96,7 @@ class If(ControlFlow):
         if flag.value is not None:
             return graph.inline(self.then_body if flag.value.all() else self.else_body, operands)
 
-        def fitted(body: Graph) -> Graph:
-            try:
-                return _fit(operands, graph.folding, body)
-            except ArmliteError:
-                return body  # a branch that is never taken for these shapes need not suit them
-
-        return self.with_bodies(fitted)
+        return self.from_branches(*(partial(_fit, operands, graph.folding, body) for body in self.bodies))
 
     def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
         require(arrays[0].size == 1, f"the condition must be one bool, not {arrays[0].size}")
@@ -162,6 +185,28 @@ class _Stack:
 
 def _fit(known: Sequence[TensorInfo | Tensor], folding: Folding, body: Graph) -> Graph:
     return body.specialise(dict(zip(body.inputs, known)), folding)
+
+
+def _attempt(make: Callable[[], Graph]) -> Graph | ArmliteError:
+    try:
+        return make()
+    except LimitError:
+        raise
+    except ArmliteError as problem:
+        return problem
+
+
+def _or_unsuited(body: Graph | ArmliteError, other: Graph | ArmliteError) -> Graph:
+    if isinstance(body, Graph):
+        return body
+    if not isinstance(other, Graph):
+        raise body
+    graph = Graph()
+    for name, tensor in other.inputs.items():
+        graph.input(name, tensor.info)
+    failure = Unsuited(problem=str(body), results=tuple(tensor.info for tensor in other.results))
+    graph.outputs = dict(zip(other.outputs, graph.apply_all(failure, name="branch")))
+    return graph
 
 
 def _require_flag(info: TensorInfo) -> None:

@@ -28,4 +28,4 @@ def test_sixteen_lanes_and_byte_products_agree_with_the_reference(name):
 
 
 def test_the_kit_has_cases_for_every_layer_that_the_backend_takes():
-    assert set(CASE_TYPES) >= REGISTERED
+    assert REGISTERED - set(CASE_TYPES) == {"Unsuited"}  # which gives no answer to compare

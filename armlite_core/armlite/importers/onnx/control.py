@@ -69,7 +69,7 @@ def branch(flow: Flow, *inputs: Tensor | None, then_branch: Body, else_branch: B
     def side(body: Body) -> Graph:
         return flow.subgraph([], lambda b, _, captured: flow.call(b, body, [], captured))
 
-    layer = layers.If(then_body=side(then_branch), else_body=side(else_branch))
+    layer = layers.If.from_branches(lambda: side(then_branch), lambda: side(else_branch))
     return flow.graph.apply_all(layer, conditions[0], *flow.passed.values())
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from armlite import Tensor, layers, limits
 from armlite.backends import Layer
+from armlite.layers.control import Unsuited
 from armlite_cpu.kernels.base import Kernel
 from armlite_cpu.kernels.control import CountDown, Unless
 from armlite_cpu.lowering.context import LAYERS, Lowering
@@ -65,6 +66,12 @@ class _Flow:
                 lowering.copy(layer, value, saved, nbytes)
         for home, value, nbytes in changed:
             lowering.copy(layer, value, home, nbytes)
+
+
+@LAYERS.register(Unsuited)
+def lower_unsuited(lowering: Lowering, layer: Layer) -> None:
+    assert isinstance(layer.descriptor, Unsuited)
+    _Flow(lowering, layer).step(Unless(), constant(np.array([False]))).error = layer.descriptor.message
 
 
 @LAYERS.register(layers.If, check=_check)
