@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, cast
 import numpy as np
 from pydantic import Field, PlainValidator, model_validator
 
+from armlite._limits import limits
 from armlite.errors import ArmliteError, NotYetKnown
 from armlite.frozen import Frozen
 
@@ -94,6 +95,8 @@ class TensorInfo(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.extent >= 1 << 63:  # no array can be this large, and arithmetic on such sizes would overflow
+            limits.check("tensor_bytes", self.extent, f"a tensor of {self}")
         if (quantization := self.quantization) is None:
             return self
         if self.dtype.kind not in "iu":

@@ -114,7 +114,8 @@ def test_a_typo_is_answered_with_the_nearest_name(install):
 def test_the_contract_version_is_checked(install, contract, remedy):
     install("other", contract=contract, rank=1)
     assert not statuses()["other"].available and remedy in statuses()["other"].reason
-    assert home() == "ref"
+    with pytest.warns(ArmliteWarning, match=remedy):
+        assert home() == "ref"
 
 
 @pytest.mark.parametrize("error", [Unavailable("no device is plugged in"), OSError("no device is plugged in")])

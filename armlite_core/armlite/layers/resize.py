@@ -41,7 +41,7 @@ class Resize(Descriptor):
     coordinates: Coordinates = "half_pixel"
     rounding: Rounding = "floor"
     """How "nearest" picks a source."""
-    cubic_a: float = -0.75
+    cubic_a: Annotated[float, Field(ge=-100, le=100)] = -0.75
     exclude_outside: bool = False
     antialias: bool = False
 
@@ -75,13 +75,14 @@ class Resize(Descriptor):
                 (count, 1)
             )
         squeeze = min(scale, 1.0) if self.antialias else 1.0
-        reach = int(np.ceil((1 if self.op == "linear" else 2) / squeeze))
-        limits.check("tensor_bytes", count * reach * 16, "the table of resize weights")
+        reach = int(np.ceil(min((1 if self.op == "linear" else 2) / squeeze, 2.0**62)))
+        limits.check("tensor_bytes", (count or 1) * reach * 16, "the table of resize weights")
         indices = np.floor(positions).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
         weights = self._filter(np.abs(indices - positions[:, None]) * squeeze)
         if self.exclude_outside:
             weights = weights * ((indices >= 0) & (indices < size))
-        return np.clip(indices, 0, size - 1), weights / weights.sum(axis=1, keepdims=True)
+        totals = weights.sum(axis=1, keepdims=True)  # zero where every tap is excluded
+        return np.clip(indices, 0, size - 1), weights / np.where(totals == 0, 1, totals)
 
     def integer_taps(self, axis: int, size: int) -> tuple[Array, Array]:
         """The two taps of a linear resize, with int32 weights that add up to `2**WEIGHT_BITS`."""
@@ -90,6 +91,8 @@ class Resize(Descriptor):
         return indices, np.stack([2**WEIGHT_BITS - second, second], axis=1)
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
+        if not outputs[0].size:
+            return [np.empty(outputs[0].sizes, outputs[0].dtype)]
         x, axes, fixed = arrays[0], self.moved_axes(inputs[0]), self.is_fixed_point(inputs[0])
         for axis in sorted(axes, key=lambda axis: outputs[0].sizes[axis] - arrays[0].shape[axis]):
             indices, weights = (self.integer_taps if fixed else self.taps)(axis, x.shape[axis])

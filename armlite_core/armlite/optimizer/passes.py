@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from armlite.descriptor import Descriptor
 from armlite.graph import Graph, Layer
 from armlite.layers import Deferred
@@ -87,6 +89,7 @@ _FUSING = (
 )
 
 
+@np.errstate(all="ignore")  # constants overflow as silently here as they would in a run
 def tidy(graph: Graph) -> Graph:
     """An equivalent graph that is cheaper to run. The one given is left as it is."""
     positions = {layer.name: position for position, layer in enumerate(graph.layers)}

@@ -61,6 +61,7 @@ def max_pool(
     if storage_order:
         seen = np.arange(area).reshape(sizes[::-1]).T.ravel()[seen]
     within = b.gather(b.constant(seen.ravel()), b.add(best, np.arange(len(seen)) * seen.shape[1]))
+    limits.check("tensor_bytes", (batch or 1) * (channels or 1) * 8, "the indices")
     planes = np.arange(batch * channels).reshape(batch, channels, 1) * area
     return [peaks, b.reshape(b.add(within, planes), peaks.shape)]
 
