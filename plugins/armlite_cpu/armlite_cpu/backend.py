@@ -6,8 +6,8 @@ from typing import Literal
 
 from armlite.backends import Backend, Options, Subgraph, Unavailable, Workload
 from armlite_cpu.bands import fuse_bands
-from armlite_cpu.lowering import LAYERS
 from armlite_cpu.lowering.context import lower_subgraph
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.native import jit
 from armlite_cpu.native.runner import MAX_THREADS
 from armlite_cpu.native.workload import NativeWorkload

@@ -3,7 +3,7 @@
 import pytest
 
 from armlite.testing import CASE_TYPES, check_backend
-from armlite_cpu.lowering import LAYERS
+from armlite_cpu.lowering.registry import LAYERS
 from plugins.armlite_cpu.tests.support import NATIVE, WideStandIn, backend_for
 
 REGISTERED = {kind.__name__ for kind in LAYERS.types}

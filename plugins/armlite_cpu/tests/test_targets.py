@@ -9,8 +9,8 @@ from armlite.testing import make_case
 from armlite_cpu.backend import TARGETS
 from armlite_cpu.bands import fuse_bands
 from armlite_cpu.generator import assembly
-from armlite_cpu.lowering import LAYERS
 from armlite_cpu.lowering.context import lower_subgraph
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.native import jit
 from armlite_cpu.schedule import schedule
 from armlite_cpu.targets import x86

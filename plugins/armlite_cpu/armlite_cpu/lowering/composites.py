@@ -8,7 +8,8 @@ import numpy as np
 
 from armlite import Tensor, layers
 from armlite.backends import Graph, Layer
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import graph_refusal, lower_as, rewritten
 
 

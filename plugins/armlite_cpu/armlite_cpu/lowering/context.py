@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from armlite import Tensor
@@ -13,30 +13,6 @@ from armlite_cpu.kernels.memory import CopyBytes
 from armlite_cpu.lowering.order import fusing_order
 from armlite_cpu.program import Address, Buffer, Chunk, Operation, constant, padded_copy
 from armlite_cpu.targets.base import Target
-
-Factory = Callable[["Lowering", Layer], None]
-
-
-class Registry(LayerRegistry):
-    """A registry that, before it refuses a layer, asks whether other layers can stand in for it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._substitute: Callable[[Layer], Factory | None] = lambda _: None
-
-    def last_resort(self, substitute: Callable[[Layer], Factory | None]) -> None:
-        self._substitute = substitute
-
-    def refusal(self, layer: Layer) -> str | None:
-        reason = super().refusal(layer)
-        return None if reason and layer.is_static and self._substitute(layer) else reason
-
-    def factory(self, layer: Layer) -> Factory:
-        return (self._substitute(layer) if super().refusal(layer) else None) or super().factory(layer)
-
-
-LAYERS = Registry()
-"""Each factory is called as `factory(lowering, layer)`, unless all the layer's outputs are empty."""
 
 
 class Lowering:

@@ -11,7 +11,8 @@ from armlite.backends import Layer
 from armlite.layers.control import Unsuited
 from armlite_cpu.kernels.base import Kernel
 from armlite_cpu.kernels.control import CountDown, Unless
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import graph_refusal
 from armlite_cpu.program import Address, Operation, constant
 

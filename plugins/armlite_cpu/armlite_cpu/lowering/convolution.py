@@ -12,12 +12,13 @@ from armlite.layers import Window
 from armlite.layers.weighted import is_dynamic_range
 from armlite_cpu.kernels.base import Always
 from armlite_cpu.kernels.patches import Patches
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.grid import grid_operation
 from armlite_cpu.lowering.matrices import finish_product, multiplies_bytes, pack_layer
 from armlite_cpu.lowering.pictures import laid_flat, pixelwise_rows, window_rows
 from armlite_cpu.lowering.product import Product
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.sliding import slides_well, sliding_operation
 from armlite_cpu.lowering.weighted import (
     WEIGHTED_TYPES,

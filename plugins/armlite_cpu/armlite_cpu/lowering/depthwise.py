@@ -13,9 +13,10 @@ from armlite.layers import Window, numerics
 from armlite_cpu.ir.types import F32, Type
 from armlite_cpu.kernels.base import ceil_div, round_up
 from armlite_cpu.kernels.stencil import UNROLLED_TAPS, UNROLLED_WIDTH, Stencil
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.pictures import laid_flat, window_rows
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.weighted import (
     WEIGHTED_TYPES,
     Activations,
@@ -26,7 +27,7 @@ from armlite_cpu.lowering.weighted import (
     initial_sums,
 )
 from armlite_cpu.program import Chunk, Operation, constant, padded_copy
-from armlite_cpu.targets.taps import IntegerMaxTaps, IntegerSumTaps, IntegerTaps, MaxTaps, SumTaps, Taps
+from armlite_cpu.targets.taps import IntegerSumTaps, IntegerTaps, SumTaps, Taps
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +132,7 @@ def lower_pool(lowering: Lowering, layer: Layer) -> None:
     draft, lanes = epilogue.draft, lowering.target.lanes
     padding: float
     if descriptor.op == "max":
-        taps: Taps = MaxTaps(lanes) if floats else IntegerMaxTaps(lanes)
+        taps = lowering.target.max_taps(Type.of(source.dtype))
         initial = padding = -math.inf if floats else np.iinfo(source.dtype).min
         value = draft.seed(taps.sums)
         if source.quantization:

@@ -10,7 +10,8 @@ from armlite import Tensor, layers
 from armlite.backends import Graph, Layer
 from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.suppression import Contest, PickDetections, SuppressBoxes
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.program import Address, Chunk, Operation, constant
 
 _TYPES = (np.float32, np.int8, np.uint8, np.int16)
@@ -108,7 +109,9 @@ def _real(graph: Graph, x: Tensor) -> Tensor:
 def _boxes(graph: Graph, descriptor: layers.DetectionPostProcess, encodings: Tensor, anchors: Tensor) -> Tensor:
     add, sub, mul, div = (layers.Elementwise(op=op) for op in ("add", "sub", "mul", "div"))
     planes = _real(graph, graph.apply(_SWAP, _columns(graph, encodings, 0, 4)))
-    shifts, growths = _halves(graph, graph.apply(div, planes, graph.constant(np.float32(descriptor.scales)[:, None])))
+    shifts, growths = _halves(
+        graph, graph.apply(div, planes, graph.constant(np.array(descriptor.scales, "f4")[:, None]))
+    )
     places, sizes = _halves(graph, graph.apply(layers.Transpose(permutation=(1, 0)), _real(graph, anchors)))
     centres = graph.apply(add, graph.apply(mul, shifts, sizes), places)
     half_sizes = graph.apply(mul, sizes, graph.constant(np.float32(0.5)))

@@ -9,10 +9,11 @@ from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.kernels.elementwise import FlatMap, RowMap
 from armlite_cpu.lowering import expression
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.expression import Expression
 from armlite_cpu.lowering.fusion import followers, write_layers
 from armlite_cpu.lowering.pictures import pixelwise_rows
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.tables import lower_table, needs_table, table_chain
 from armlite_cpu.program import Chunk, Operation
 

@@ -9,7 +9,8 @@ import numpy as np
 from armlite import Tensor, layers
 from armlite.backends import Graph, Layer
 from armlite_cpu.kernels.fft import FftLines
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import Address, Chunk, Operation, constant
 

@@ -9,7 +9,8 @@ from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.gather import GatherRuns, GatherValues, ScatterRuns
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.program import Chunk, Operation, constant
 
 

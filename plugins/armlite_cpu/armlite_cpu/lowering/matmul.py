@@ -14,10 +14,11 @@ from armlite_cpu.kernels.attention import AttentionHead
 from armlite_cpu.kernels.base import ceil_div
 from armlite_cpu.kernels.gemm import Panels
 from armlite_cpu.kernels.panels import PackPanels
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.packing import Packed, choose_vectors
 from armlite_cpu.lowering.product import Product
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.program import Address, Chunk, Operation, constant, spans
 from armlite_cpu.targets.dots import Dot, WideDot
 

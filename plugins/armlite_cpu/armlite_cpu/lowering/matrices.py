@@ -13,6 +13,8 @@ from armlite_cpu.lowering.packing import SMALL_WEIGHT, Packed, pack_floats, pack
 from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums
 from armlite_cpu.targets.base import Target
 
+_FEW_WEIGHTS = 1 << 16
+
 
 def multiplies_bytes(target: Target, weights: Tensor, rows: int) -> bool:
     """Whether a dynamic range is best quantised to bytes."""
@@ -28,6 +30,9 @@ def pack_layer(
 ) -> Packed:
     """`runs` is how many stretches of memory each row of inputs is read from, if it is read in place."""
     target, weights = lowering.target, layer.inputs[1]
+    # Large weights keep one layout for every number of rows, unless a single row can read half the bytes.
+    thinner = x.type != F32 and target.byte_dot(1, True) != target.byte_dot(2, True)
+    single_row &= weights.info.size <= _FEW_WEIGHTS or thinner
 
     def make() -> Packed:
         matrix, initial = centred_weights(layer).reshape(weights.info.sizes[0], -1), initial_sums(layer)

@@ -13,7 +13,8 @@ import numpy as np
 from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.kernels.movement import Axis
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.strided import Copy, add_copies, add_rearranged, byte_strides, rearranged
 from armlite_cpu.program import constant
 

@@ -12,8 +12,9 @@ from armlite.backends import Graph, Layer
 from armlite.layers import numerics
 from armlite_cpu.ir.types import I32, I64
 from armlite_cpu.kernels.normalization import LocalResponseLines, NormalizeLines, SoftmaxLines, TableSoftmaxLines
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.lines import Extent, LineWork, add_lines, axes_last, extent_along, extent_of, last_axes
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import Address, constant
 

@@ -15,8 +15,9 @@ from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels import integer_lstm
 from armlite_cpu.kernels.matvec import Arithmetic, MatVec
 from armlite_cpu.kernels.recurrent import ACTIVATIONS, Activation, GruWalk, LstmWalk, RnnWalk, Walk
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.matmul import plain_dot
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.program import Address, Chunk, Operation, constant, padded_copy
 
 _VARYING = ("x", "hidden", "cell", "lengths")
@@ -59,7 +60,7 @@ def lower_recurrent(lowering: Lowering, layer: Layer) -> None:
         zip(*_matrices(lowering, descriptor, tensors)),
     )
     lengths = tensors.get("lengths")
-    kernel, vectors = _walk(descriptor, tensors, matrices, descriptor.reverse, lengths and Type.of(lengths.dtype))
+    kernel, vectors = _walk(descriptor, tensors, matrices)
     outer, inner, _ = tensors["x"].info.sizes
     batch, steps, strides = (inner, outer, (inner, 1)) if descriptor.time_major else (outer, inner, (1, inner))
     states = [tensor for pair in zip(layer.inputs[4:], layer.outputs[1:]) for tensor in pair]
@@ -104,13 +105,14 @@ def _matrices(lowering: Lowering, descriptor: Recurrent, tensors: dict[str, Tens
     ]
 
 
-def _walk(descriptor: Recurrent, tensors: dict[str, Tensor], *common: Any) -> tuple[Walk, Array]:
+def _walk(descriptor: Recurrent, tensors: dict[str, Tensor], matrices: tuple[MatVec, ...]) -> tuple[Walk, Array]:
     """The kernel, and its vectors."""
 
     def rows(role: str, count: int) -> list[Array]:
         return np.split(tensors[role].contents, count) if role in tensors else [np.zeros(0)] * count
 
     kernel: Walk
+    common = matrices, descriptor.reverse, Type.of(tensors["lengths"].dtype) if "lengths" in tensors else None
     fields: dict[str, Any] = {"clip": descriptor.clip, **_activations(descriptor)}
     if isinstance(descriptor, layers.Gru):
         kernel = GruWalk(*common, linear_before_reset=descriptor.linear_before_reset, **fields)

@@ -13,7 +13,8 @@ from armlite.backends import Array, Graph, Layer
 from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.base import floor_power, round_up
 from armlite_cpu.kernels.resize import Interpolate
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.lowering.strided import add_copies, byte_strides, rearranged
 from armlite_cpu.program import Chunk, Operation, constant

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from armlite import Tensor
 from armlite.backends import Graph, Layer
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 
 Build = Callable[..., Tensor]
 """`build(graph, *inputs)` gives a tensor that holds the same bytes as a layer's only output."""

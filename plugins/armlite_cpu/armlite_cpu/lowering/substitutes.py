@@ -7,7 +7,7 @@ import numpy as np
 from armlite import ArmliteError, Tensor, layers
 from armlite.backends import Graph, Layer, derive
 from armlite.layers.numerics import NO_CLAMP
-from armlite_cpu.lowering.context import LAYERS, Factory
+from armlite_cpu.lowering.registry import Factory
 from armlite_cpu.lowering.rewriting import Build, graph_refusal, lower_as, rewritten
 
 
@@ -53,9 +53,8 @@ def _weights_from_data(layer: Layer) -> Build | None:
     return build
 
 
-@LAYERS.last_resort
 def substitute(layer: Layer) -> Factory | None:
-    if len(layer.outputs) != 1 or not layer.inputs:
+    if len(layer.outputs) != 1 or not layer.inputs or not layer.is_static:
         return None
     build = _half_in_single(layer) or _weights_from_data(layer)
     try:

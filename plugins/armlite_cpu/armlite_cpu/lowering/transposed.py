@@ -18,7 +18,8 @@ from armlite.backends import Array, Graph, Layer, derive
 from armlite.layers import Window
 from armlite_cpu.kernels.base import ceil_div
 from armlite_cpu.kernels.movement import Axis
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.strided import Copy, add_copies, byte_strides, dense_strides
 from armlite_cpu.lowering.weighted import WEIGHTED_TYPES, check_weighted
 from armlite_cpu.program import Address

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from armlite import layers
 from armlite.backends import Layer
-from armlite_cpu.lowering.context import LAYERS, Lowering
+from armlite_cpu.lowering.context import Lowering
+from armlite_cpu.lowering.registry import LAYERS
 
 
 @LAYERS.register(layers.Reshape, layers.Bitcast)
