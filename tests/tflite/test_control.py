@@ -104,6 +104,29 @@ def test_while_with_a_value_that_grows():
 
 
 @BACKENDS
+@pytest.mark.parametrize("skip", [1, 2])
+def test_a_keras_loop_that_fills_a_list_keeps_its_shape(skip, backend):
+    main = Steps(given(np.int32([0])), given(np.arange(16, dtype=np.float32).reshape(8, 2)))
+    body = Steps(counter(), result(shape=(8, 2)))
+    index, rows = body.inputs
+
+    def vector(first, filler):
+        return body(
+            "CONCATENATION", body("RESHAPE", first, const([1])), const([filler]), gives=[result("int32")], axis=0
+        )
+
+    item = body("NEG", body("GATHER", rows, index, gives=[result(shape=(1, 2))], axis=0))
+    varying = [result(shape=(1, 2), signature=(-1, 2)) for _ in range(2)]
+    head = body("SLICE", rows, const([0, 0]), vector(index, -1), gives=varying[:1])
+    tail = body("SLICE", rows, vector(body("ADD", index, const(skip)), 0), const([-1, -1]), gives=varying[1:])
+    results = body("ADD", index, const([1])), body("CONCATENATION", head, item, tail, axis=0)
+    graphs = main.graph(loop(main, *main.inputs)[1]), below(3, result(shape=(8, 2))), body.graph(*results)
+    model = assert_agrees(*graphs, backend=backend)
+    assert [info.shape for info in model.outputs.values()] == [(8, 2) if skip == 1 else (None, None)]
+    assert skip != 1 or {place.backend for place in model.placement} == {backend}
+
+
+@BACKENDS
 def test_a_variable_starts_from_call_once_and_resets_to_it(backend):
     main = Steps(given(X))
     main("CALL_ONCE", gives=[], init_subgraph_index=1)

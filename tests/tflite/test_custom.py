@@ -9,22 +9,10 @@ from flatbuffers import flexbuffers
 
 import armlite
 from armlite.backends import discovery, hookimpl
+from tests.tflite.cases_other import detector
 from tests.tflite.formats import Maker
 from tests.tflite.judge import assert_agrees, assert_close, litert, outputs
 from tests.tflite.writer import Graph, Op, const, given, result, write
-
-
-def detector(m, anchors=60, classes=4, background=1, **changes):
-    options = {"max_detections": 6, "max_classes_per_detection": 1, "num_classes": classes}
-    options |= {"nms_score_threshold": 0.3, "nms_iou_threshold": 0.2}
-    options |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
-    inputs = [
-        m.x(1, anchors, 4),
-        m.x(1, anchors, classes + background, low=0, high=1),
-        m.c(anchors, 4, low=0.2, high=1),
-    ]
-    custom = bytes(flexbuffers.Dumps(options | changes))
-    return Op("TFLite_Detection_PostProcess", inputs, [result() for _ in range(4)], custom=custom)
 
 
 @pytest.mark.parametrize("backend", ["ref", "cpu"])
@@ -51,6 +39,13 @@ def test_detection_post_process(options, format, backend):
         assert mine.shape == theirs.shape
         assert_close(mine[:, :used], theirs[:, :used])
         assert not mine[:, used:].any()
+
+
+def test_detection_outputs_that_are_declared_as_scalars():
+    op = detector(Maker("float32", 0))
+    for output in op.outputs:
+        output.fields = {"has_rank": True}
+    assert [array.shape for array in outputs(Graph.around(op))] == [(1, 6, 4), (1, 6), (1, 6), (1,)]
 
 
 @pytest.mark.parametrize(("custom", "message"), [(b"\x01\x02", "damaged"), (flexbuffers.Dumps({}), "lack max_det")])

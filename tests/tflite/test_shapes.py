@@ -123,5 +123,6 @@ def test_space_to_batch_around_a_convolution_is_a_dilation(kind, layer, format):
     middle = Op(kind, [*spread.outputs, *weights], [like(y)], **options)
     joined = Op("BATCH_TO_SPACE_ND", [*middle.outputs, const([2, 3]), const([[0, 1], [0, 2]])], [y])
     assert [place.type for place in assert_agrees(spread, middle, joined).placement] == [layer]
+    assert len(armlite.load(write(Graph.around(spread, middle, joined))).layers) == 1
     shown = Graph([x], [y, *middle.outputs], [spread, middle, joined])
     assert len(assert_agrees(shown).placement) > 1

@@ -20,4 +20,8 @@ def armlite_backends(register: Callable[[type[Backend]], None]) -> None:
 
 @hookspec
 def armlite_operators(register: Callable[[str, str, Callable[..., Any]], None]) -> None:
-    """Call `register(format, name, lower)` for each custom operator that the plugin can import."""
+    """Call `register(format, name, lower)` for each custom operator that the plugin can import.
+
+    `lower(graph, inputs, options, outputs)` adds layers to the graph and returns a tensor for each output. For
+    "tflite", `options` is the operator's bytes, and `outputs` has the declared types, without shapes.
+    """

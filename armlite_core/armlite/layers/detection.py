@@ -108,7 +108,8 @@ class DetectionPostProcess(Descriptor):
         for info, rank in zip(inputs, (3, 3, 2)):
             require_rank(info, rank, "this input")
             require_real(info, "each input")
-            common_size(info.shape[-2], anchors.shape[0], "the numbers of anchors")
+        for info in (encodings, scores):
+            common_size(info.shape[1], anchors.shape[0], "the numbers of anchors")
         common_size(anchors.shape[1], 4, "the size of an anchor and 4")
         require(encodings.shape[2] not in range(4), "a box needs four numbers")
         require(scores.shape[2] in (None, self.classes, self.classes + 1), f"{scores} lacks {self.classes} classes")

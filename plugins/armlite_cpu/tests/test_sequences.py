@@ -37,8 +37,9 @@ def recurrent_inputs(net, layer, units, width, batch=3, steps=4):
         return net.constant(np.float32(values) if net.dtype.kind == "f" else np.int32(values * 3000))
 
     shapes = layer.shapes(units, width, batch)
+    x = net.picture(batch, steps, 9)
     others = [operand(role, shapes[role]) for role in (layer.roles + layer.extras)[2:]]
-    return [net.picture(batch, steps, 9), matrix(layer.gates * units, 9), *others]
+    return [x, matrix(layer.gates * units, 9), *others]
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from armlite import layers
 from armlite._limits import limits
 from armlite.errors import ArmliteError, printable, require
 from armlite.graph import Graph
-from armlite.importers.tflite.dilation import fold_dilations
 from armlite.importers.tflite.file import ABSENT, StoredOperator, Subgraph
 from armlite.importers.tflite.flatbuffer import damaged
+from armlite.importers.tflite.idioms import condensed
 from armlite.importers.tflite.lowering import Node, conform
 from armlite.importers.tflite.survey import STRUCTURAL, Survey, bodies
 from armlite.importers.tflite.tensors import StoredTensor
@@ -49,7 +49,7 @@ class Builder:
 
     def build(self) -> list[Value]:
         """Add every operator, and return the outputs. The inputs must be in `values`."""
-        for operator in fold_dilations(self.subgraph):
+        for operator in condensed(self.subgraph):
             names = [self.subgraph.tensor(index).name for index in operator.outputs[:1]]
             name = self.graph.scope = names[0] if names else operator.kind.lower()
             try:
@@ -121,7 +121,9 @@ class Builder:
             self.values[index] = result
             if isinstance(result, Variable):
                 continue
-            if self.trusts_shapes and stored.has_rank and result.info.ranked and not stored.info.admits(result.shape):
+            # Converters declare an output that they know nothing of, such as a custom operator's, as a scalar.
+            checked = self.trusts_shapes and stored.has_rank and result.info.rank == len(stored.shape)
+            if checked and not stored.info.admits(result.shape):
                 raise ArmliteError(f"it gives {result.info}, but the file declares {stored.info}")
             if result.index is None and (result.value is not None or self.graph.producer(result)):
                 result.name, result.index = stored.name, None if self.parent else index

@@ -52,7 +52,8 @@ def decode(raw: Array, stored_type: str, count: int, name: str) -> Array:
     if stored_type in _NARROW:
         bits = _NARROW[stored_type][0]
         to_top = np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-        return (first(-(-count * bits // 8))[:, None] << to_top).view(dtype).ravel()[:count] >> (8 - bits)
+        at_top = (first(-(-count * bits // 8))[:, None] << to_top).view(dtype)
+        return np.asarray(at_top.ravel()[:count] >> (8 - bits))
     if stored_type in _GGML:
         header, bits = _GGML[stored_type]
         blocks = first(-(-count // 32) * (header + 4 * bits)).reshape(-1, header + 4 * bits)

@@ -126,13 +126,13 @@ def densify(call: Call) -> Tensor:
 def fake_quant(call: Call) -> Tensor:
     low, high, bits = (call.options[name] for name in ("min", "max", "num_bits"))
     require(2 <= bits <= 16 and -math.inf < low < high < math.inf, f"cannot fit {low} to {high} into {bits} bits")
+    require(call[0].dtype.kind == "f", f"the input must be float, not {call[0].info}")
     first, last = int(call.options["narrow_range"]), 2**bits - 1
-    grid = Quantization((high - low) / (last - first))
-    scale = grid.scale[0]
+    scale = Quantization((high - low) / (last - first)).scale[0]
     zero_point = math.floor(min(max(first - low / scale, first), last) + 0.5)  # the range moves to hold zero exactly
     start, end = (first - zero_point) * scale, (last - zero_point) * scale
     inside = call.apply(layers.Unary(op="clamp", alpha=start, beta=end), call[0])
-    return call.apply(layers.Dequantize(), call.apply(layers.Quantize(dtype=np.dtype("i4"), quantization=grid), inside))
+    return call.binary("mul", call.apply(layers.Unary(op="round"), call.binary("div", inside, scale)), scale)
 
 
 @lowers("BUCKETIZE", options="Bucketize")

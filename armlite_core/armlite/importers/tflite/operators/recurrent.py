@@ -226,5 +226,5 @@ def svdf(call: Call) -> Sequence[Tensor]:
     y = call.binary("add", y, call.plain(bias)) if bias else y
     if x.dtype.kind == "f":
         return call.activate(y), call.reshape(memory, state.shape)
-    scaled = layers.Bitcast(dtype=y.dtype, quantization=Quantization(state.info.scale * by_age.info.scale))
-    return call.stored(call.apply(scaled, y)), call.reshape(memory, state.shape)
+    real = call.binary("mul", call.cast(y, np.float32), min(state.info.scale * by_age.info.scale, 2.0**60))
+    return call.stored(real), call.reshape(memory, state.shape)
