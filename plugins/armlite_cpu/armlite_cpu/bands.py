@@ -19,7 +19,7 @@ _SPILL_CYCLES_PER_BYTE = 0.15
 """What it costs that a tensor leaves the core's cache between being written and read."""
 _SLIDE_CYCLES_PER_BYTE = 0.04
 _CALL_CYCLES = 200
-_BARRIER_CYCLES = 2500
+_BARRIER_CYCLES = 5000
 
 Span = tuple[int, int]
 

@@ -21,6 +21,7 @@ class Buffer:
     constant: Array | None = None
     port: int | None = None
     """Its place among the subgraph's inputs and then outputs."""
+    is_output: bool = False
     inside: Address | None = None
 
     @property

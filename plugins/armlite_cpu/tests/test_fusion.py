@@ -99,3 +99,16 @@ def test_convolutions_write_straight_into_a_concatenation():
     net.output(net.concat([net.conv(x, 3), net.depthwise(x), net.conv(x, 17, 2)], -1))
     assert kernels(net, BEST)[-1] == "view"
     assert_matches_reference(net, BEST, guarded=True)
+
+
+def test_a_large_output_holds_the_tensors_that_are_finished_before_it():
+    net = Net()
+    x = net.picture(16, 512)
+    for _ in range(3):
+        x = net.softmax(net.transpose(x, (1, 0)))
+    net.output(net.apply(layers.Tile(repeats=(4, 1)), net.mean(x, 1, keep_dims=True)))
+    small = workload(net, BEST).scratch_bytes
+    net.outputs.clear()
+    net.output(net.apply(layers.Tile(repeats=(4, 16)), net.mean(x, 1, keep_dims=True)))
+    assert workload(net, BEST).scratch_bytes <= small - x.info.nbytes
+    assert_matches_reference(net, BEST, guarded=True)

@@ -50,7 +50,7 @@ class Scheme:
         roots = [0.0, *(sign * point for point in self.points for sign in (1, -1))]
         rows = [np.array([1, r, r * r]) / np.prod([r - other for other in roots if other != r]) for r in roots]
         matrix = np.array([*rows, [0, 0, 1 / self.last_scale]]) * self.scale
-        return np.rint(matrix) if self.integer else matrix
+        return np.asarray(np.rint(matrix) if self.integer else matrix)
 
     def spread(self, d: Sequence[Value]) -> list[Value]:
         """The input transform along one axis. The two signs of a point share their even and odd halves."""

@@ -138,7 +138,7 @@ def lower_subgraph(subgraph: Subgraph, target: Target, threads: int, registry: L
     lowering.run()
     producers = {tensor: layer for layer in subgraph.layers for tensor in layer.outputs}
     for port, tensor in enumerate(subgraph.outputs, len(subgraph.inputs)):
-        output = Address(Buffer(tensor.info.nbytes, port=port))
+        output = Address(Buffer(tensor.info.nbytes, port=port, is_output=True))
         if not lowering.embed(tensor, output):
             lowering.copy(producers[tensor], lowering.address(tensor), output, tensor.info.nbytes)
     return lowering

@@ -73,7 +73,8 @@ class Product:
         return round_up(ceil_div(count, ceil_div(count, block)), self.rows)
 
     def staging_bytes(self) -> int:
-        return self.kernel(self.rows).staging_bytes(self.block)
+        kernel = self.kernel(self.rows)
+        return kernel.staging_bytes(min(self.block, self.count)) if kernel.is_staged or kernel.row_sums else 0
 
     def call(
         self,

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from armlite.backends import HOST, Array, Block, plan_arena
+from armlite.backends import HOST, Array
 from armlite_cpu.kernels.base import Kernel, round_up
+from armlite_cpu.native.arena import plan_buffers
 from armlite_cpu.native.jit import Function
 from armlite_cpu.native.runner import Header, StepField
 from armlite_cpu.program import LOCAL, Address, Buffer, Chunk, Step
@@ -21,7 +22,7 @@ class Table:
     def __init__(self, steps: Sequence[Step], functions: Mapping[Kernel, Function], threads: int) -> None:
         self._functions = functions
         self._constants: dict[Buffer, int] = {}
-        self._offsets, arena_bytes = plan_arena(_lifetimes(steps))
+        self._homes, arena_bytes = plan_buffers(steps)
         local_bytes = round_up(max((c.local_bytes for step in steps for c in step.chunks), default=0) + HOST.slack, 128)
         self.scratch_bytes = arena_bytes + threads * local_bytes
 
@@ -64,6 +65,8 @@ class Table:
                     words.append(argument)
                     continue
                 buffer, offset = argument.resolved()
+                if buffer in self._homes:
+                    buffer, offset = self._homes[buffer] + offset
                 if buffer is LOCAL:
                     words[mask_at] |= 1 << position
                 elif buffer.constant is not None:
@@ -74,25 +77,6 @@ class Table:
                     self._relative[len(words)] = _FIRST_PORT + buffer.port
                 else:
                     self._relative[len(words)] = _ARENA
-                    offset += self._offsets[buffer]
                 words.append(offset)
         words.append(0)
         return 8 * start
-
-
-def _lifetimes(steps: Sequence[Step]) -> dict[Buffer, Block]:
-    """A buffer lives from the first step that names it to the last, and all through a loop that it enters."""
-    blocks: dict[Buffer, Block] = {}
-    positions = {}
-    for time, step in enumerate(steps):
-        positions[step.operation] = time
-        named = {a.buffer for c in step.chunks for _, arguments in c.calls for a in arguments if isinstance(a, Address)}
-        for buffer in sorted({Address(buffer).resolved().buffer for buffer in named}, key=lambda buffer: buffer.size):
-            if buffer.is_free:
-                blocks[buffer] = Block(buffer.size, blocks[buffer].first if buffer in blocks else time, time)
-        if step.operation.jump in positions:
-            start = positions[step.operation.jump]
-            blocks |= {
-                key: block._replace(last=time) for key, block in blocks.items() if block.first < start <= block.last
-            }
-    return blocks
