@@ -21,6 +21,7 @@ from armlite.optimizer import (
     qdq,
     redundancy,
     scales,
+    upsampling,
 )
 from armlite.optimizer.layout import cancel_transposes
 from armlite.optimizer.redundancy import merge_repeated_layers, remove_dead_layers
@@ -100,7 +101,7 @@ def tidy(graph: Graph) -> Graph:
     graph = _fuse(rewrite(cancel_transposes(graph), *_CLEANING, *_RECOGNISING))
     if (reordered := cancel_transposes(graph)) is not graph:  # fused and integer layers change what is cheapest
         graph = _fuse(reordered)
-    graph = _fold_what_is_left(graph)
+    graph = rewrite(_fold_what_is_left(graph), upsampling.convolve_before_upsampling)
     survivors = {layer.name for layer in graph.layers}
     return graph.with_layers(
         _with_true_origins(_with_tidy_bodies(layer), survivors, positions) for layer in graph.layers
