@@ -16,11 +16,14 @@ def parser(description):
     return parser
 
 
-def benchmark(model, threads):
+def shapes(model):
     """shapes.json holds {"FILE NAME": {"shapes": {"INPUT": [SIZES]}}}."""
     sidecar = model.with_name("shapes.json")
-    settings = json.loads(sidecar.read_text()).get(model.name, {}) if sidecar.exists() else {}
-    return Benchmark(model, shapes=settings.get("shapes"), threads=threads)
+    return json.loads(sidecar.read_text()).get(model.name, {}).get("shapes") if sidecar.exists() else None
+
+
+def benchmark(model, threads):
+    return Benchmark(model, shapes=shapes(model), threads=threads)
 
 
 def own_runtime(model):
