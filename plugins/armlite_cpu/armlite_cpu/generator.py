@@ -11,7 +11,7 @@ from armlite_cpu.ir.values import Pointer, Value, join
 from armlite_cpu.native.jit import assembly
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot, Tile
-from armlite_cpu.targets.taps import Pixels, Taps
+from armlite_cpu.targets.taps import MaxTaps, Pixels, Taps
 
 __all__ = [
     "F16",
@@ -24,6 +24,7 @@ __all__ = [
     "Builder",
     "Dot",
     "GeneratedBackend",
+    "MaxTaps",
     "Pixels",
     "Pointer",
     "Taps",

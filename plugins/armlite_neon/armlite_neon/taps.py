@@ -1,4 +1,4 @@
-"""The inner loops of depthwise convolutions. A pixel's sums are two or four vectors, so that loads can be paired."""
+"""The inner loops of depthwise convolutions and max pools, on eight or sixteen channels at a time."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlite.backends import Array
-from armlite_cpu.generator import F16, F32, I8, I16, I32, U8, Pixels, Pointer, Taps, Type, Value, join
+from armlite_cpu.generator import F16, F32, I8, I16, I32, U8, MaxTaps, Pixels, Pointer, Taps, Type, Value, join
 from armlite_neon.instructions import interleave, pin, sdot, smull, split
 
 
@@ -21,7 +21,10 @@ class PairedTaps(Taps):
     name = "fmla"
 
     def max_pixels(self, registers: int, kernel_width: int) -> int:
-        return max(min((registers - 2 * min(kernel_width, 5) - 6) // 2, 8), 1)
+        return max(min((registers - 2 * min(kernel_width, 5) - 8) // 2, 7), 1)
+
+    def finish(self, sums: list[Value]) -> list[Value]:
+        return [join([pin(part) for part in split(total, 4)]) for total in sums]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class HalfTaps(PairedTaps):
         return [initial.to(F16)] * pixels
 
     def finish(self, sums: list[Value]) -> list[Value]:
-        return [total.to(F32) for total in sums]
+        return [pin(total).to(F32) for total in sums]
 
     def load_inputs(self, pixel: Pointer) -> Value:
         return pixel.load(self.lanes).to(F16)
@@ -95,3 +98,32 @@ class ColumnTaps(Taps):
         top, middle, bottom = (row ^ 0x80 if row.type.kind == "u" else row for row in rows)
         halves = zip(interleave(top, middle, 8), interleave(bottom, bottom, 8))
         return [quad for upper, lower in halves for quad in interleave(upper, lower, 16)]
+
+
+@dataclass(frozen=True)
+class FloatMaxTaps(PairedTaps, MaxTaps):
+    name = "fmax"
+
+    def take(self, total: Value, inputs: Value, weights: Value) -> Value:
+        return total.intrinsic("maximum", inputs)
+
+
+@dataclass(frozen=True)
+class ByteMaxTaps(MaxTaps):
+    """Compares bytes as they are, and widens only the greatest."""
+
+    source: Type
+
+    sums = I32
+
+    def max_pixels(self, registers: int, kernel_width: int) -> int:
+        return 6
+
+    def start(self, initial: Value, pixels: int) -> list[Value]:
+        return [initial.like(np.iinfo(self.source.dtype).min).to(self.source)] * pixels
+
+    def finish(self, sums: list[Value]) -> list[Value]:
+        return [pin(total).to(I32) for total in sums]
+
+    def load_inputs(self, pixel: Pointer) -> Value:
+        return pixel.load(self.lanes)

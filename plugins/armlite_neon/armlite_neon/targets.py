@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from armlite.backends import Array
-from armlite_cpu.generator import I16, I32, U8, Builder, Dot, Pointer, Taps, Target, Type, Value, join
+from armlite_cpu.generator import F16, F32, I16, I32, U8, Builder, Dot, Pointer, Taps, Target, Type, Value, join
 from armlite_neon import host
 from armlite_neon.dots import HalfDot, LaneDot, MatrixDot, PairwiseDot, SignedDot, WideningDot
 from armlite_neon.instructions import fcvtns, saturating_narrow, split, table_lookup
-from armlite_neon.taps import ColumnTaps, HalfTaps, PairedTaps, WideningTaps
+from armlite_neon.taps import ByteMaxTaps, ColumnTaps, FloatMaxTaps, HalfTaps, PairedTaps, WideningTaps
 
 
 class Neon(Target):
@@ -37,6 +37,11 @@ class Neon(Target):
 
     def byte_taps(self, source: Type, weights: Array, unrolled: bool, largest_sum: int) -> Taps:
         return WideningTaps()
+
+    def max_taps(self, source: Type) -> Taps:
+        if source.bits == 8:
+            return ByteMaxTaps(self.vector_bytes, source)
+        return FloatMaxTaps() if source == F32 else super().max_taps(source)
 
     def narrow(self, steps: Sequence[Value], zero_point: Pointer, output: Type) -> Value:
         whole, zero = [fcvtns(part) for part in steps], zero_point.broadcast(8)
@@ -70,6 +75,12 @@ class Neon(Target):
 
     def round_small(self, x: Value) -> Value:
         return x.intrinsic("roundeven")
+
+    def from_half(self, x: Value) -> Value:
+        return x.to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16)
 
     def pause(self, b: Builder) -> None:
         # YIELD takes no time on a core with one thread, so a spin would be over far too soon.

@@ -9,7 +9,7 @@ from armlite.testing import CASE_TYPES
 from armlite_neon.plugin import NeonBackend
 from plugins.armlite_neon.tests import guest, networks
 
-TUNED = ["Conv2d", "DepthwiseConv2d", "FullyConnected"]
+TUNED = ["Conv2d", "DepthwiseConv2d", "FullyConnected", "Pool2d"]
 OTHERS = sorted({kind.__name__ for kind in NeonBackend.layers.types}.intersection(CASE_TYPES).difference(TUNED))
 SEEDS = {"neon": 0, "dotprod": 10, "i8mm": 20}
 """The tiers share most of their code, so each is given other cases."""
@@ -30,7 +30,7 @@ def test_conformance(core, types, cases, threads):
 
 
 def test_the_portable_target_of_cpu_conforms(core):
-    types = [*TUNED, "Pool2d", "Quantize", "Softmax", "Transpose", "chain"]
+    types = [*TUNED, "Quantize", "Softmax", "Transpose", "chain"]
     ok, report = core.call(guest.conform, "cpu", types=types, cases=1, threads=2, seed=SEEDS[core.tier])
     assert ok, report
 

@@ -15,7 +15,7 @@ from armlite_cpu.ir.functions import round_small
 from armlite_cpu.ir.types import F16, I32, U8, U16, Type
 from armlite_cpu.ir.values import Pointer, Value, join, vector
 from armlite_cpu.targets.dots import Dot, WideDot
-from armlite_cpu.targets.taps import IntegerTaps, Taps, maximum, minimum
+from armlite_cpu.targets.taps import IntegerMaxTaps, IntegerTaps, MaxTaps, Taps, maximum, minimum
 
 
 class Target:
@@ -66,6 +66,9 @@ class Target:
     def byte_taps(self, source: Type, weights: np.ndarray, unrolled: bool, largest_sum: int) -> Taps:
         """For a depthwise convolution of 8-bit inputs, whose weights are given less their zero point."""
         return Taps(self.lanes) if largest_sum < 1 << 24 else IntegerTaps(self.lanes)
+
+    def max_taps(self, source: Type) -> Taps:
+        return MaxTaps(self.lanes) if source.kind == "f" else IntegerMaxTaps(self.lanes)
 
     def narrow(self, steps: Sequence[Value], zero_point: Pointer, output: Type) -> Value:
         """`saturate(round_half_even(steps) + zero_point)` for one to four vectors, as bytes, end to end.
