@@ -187,6 +187,13 @@ def test_a_channel_of_zeros_may_have_no_scale():
     assert_agrees(Op("FULLY_CONNECTED", [x, weights, bias], [m.y(-9, 9)], keep_num_dims=False))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("bits", [0x7F800001, 0x7F800000, 0xBF800000], ids=["signalling NaN", "infinite", "negative"])
+def test_a_bad_scale_is_refused_without_a_warning(bits):
+    with pytest.raises(armlite.ArmliteError, match=r"tensor 't0'.*scale"):
+        dequantised(const(np.int8([1]), np.uint32([bits]).view(np.float32)))
+
+
 def small_model():
     graph = Graph.around(Op("ADD", [given(np.float32([1, 2])), const([10.0, 20.0])], [result()]))
     return graph, assemble(graph)

@@ -79,11 +79,11 @@ class StoredTensor:
         table = self.table["quantization"]
         require(not table["details_type"], "its kind of quantisation is not supported; quantise it per channel")
         scales, zero_points = table["scale"], table["zero_point"]
-        if not scales.size or not scales.any():
+        if not scales.view("<u4").any():  # by its bits, since comparing a damaged float can warn
             return None
         axis = 0 if len(self.shape) == 1 else table["quantized_dimension"]  # old files give a bias its weights' axis
         # A channel of nothing but zeros can have a scale of zero, and its bias one that has underflowed.
-        scales = np.where(scales == 0, np.finfo(np.float32).smallest_subnormal, scales)
+        scales = np.where(scales.view("<u4") == 0, np.finfo(np.float32).smallest_subnormal, scales)
         if dtype.itemsize >= 4 and not (np.isfinite(scales).all() and scales.min() > 0):
             return None  # no kernel reads the scale of a bias
         return Quantization(scales, zero_points if zero_points.size else 0, axis)
