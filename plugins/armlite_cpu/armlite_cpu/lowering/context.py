@@ -33,7 +33,7 @@ class Lowering:
             for tensor in layer.inputs:
                 self.readers[tensor].append(layer)
         self.put_off: dict[Tensor, Layer] = {}
-        """Outputs of pads that an epilogue may read in place. Such a pad is lowered only if its address is asked for."""
+        """Outputs of pads that an epilogue may read in place. One is lowered only if its address is asked for."""
         self.delivered: set[Tensor] = set()
         """Tensors that their producers wrote straight into the concatenation that reads them."""
         self.shared: dict[Hashable, Any] = {}

@@ -48,23 +48,32 @@ def lower_convolution(lowering: Lowering, layer: Layer) -> None:
     quick = winograd_operation(lowering, epilogue, window, x, transformed)
     if transformed.scheme.integer:
         lowering.add(quick)
-        return
-    # Winograd's transforms would smear NaN and infinity, so a picture that has them is done again the direct way.
-    after = Operation(epilogue.layers, quick.kernel, 0, 0, lambda *_: None)
-    skip = Operation(epilogue.layers, quick.kernel, 1, 0, lambda chunk, *_: chunk.call(Always()), jump=after)
-    quick.jump = exact = _direct(lowering, epilogue.afresh(), window, groups, x)
-    exact.kernel = quick.kernel
-    for operation in (quick, skip, exact, after):
+    else:
+        # Winograd's transforms would smear NaN and infinity, so a picture that has them is done again the direct way.
+        _add_with_second_try(lowering, quick, _direct(lowering, epilogue.afresh(), window, groups, x))
+
+
+def _add_with_second_try(lowering: Lowering, quick: Operation, sure: Operation) -> None:
+    """`sure` runs only if `quick` gives a status."""
+    after = Operation(quick.layers, quick.kernel, 0, 0, lambda *_: None)
+    skip = Operation(quick.layers, quick.kernel, 1, 0, lambda chunk, *_: chunk.call(Always()), jump=after)
+    quick.jump, sure.kernel = sure, quick.kernel
+    for operation in (quick, skip, sure, after):
         lowering.add(operation)
 
 
 def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, groups: int, x: Activations) -> Operation:
-    """Without a window, the input's pixels are the matrix's rows as they are."""
-    layer = epilogue.layers[0]
-    source, count = layer.inputs[0], math.prod(layer.outputs[0].info.sizes[:-1])
-    channels, itemsize = source.info.sizes[-1], x.type.itemsize
-    if window and groups == 1 and slides_well(lowering.target, window, x, layer.inputs[1].info):
+    if window and groups == 1 and slides_well(lowering.target, window, x, epilogue.layers[0].inputs[1].info):
         return sliding_operation(lowering, epilogue, window, x)
+    return _by_rows(lowering, epilogue, window, groups, x)
+
+
+def _by_rows(lowering: Lowering, epilogue: Epilogue, window: Window | None, groups: int, x: Activations) -> Operation:
+    """Each window is gathered into a row of the matrix. Without a window, the pixels are its rows as they are."""
+    layer = epilogue.layers[0]
+    source = layer.inputs[0]
+    count = math.prod(layer.outputs[0].info.sizes[:-1])
+    channels, itemsize = source.info.sizes[-1], x.type.itemsize
     packed = pack_layer(lowering, layer, x, groups, single_row=count == 1)
     panels, bound = packed.panels, finish_product(epilogue, x, packed)
     product = Product(lowering.target, packed, x.type, panels.depth if window else channels, bound, count)
@@ -94,21 +103,18 @@ def _direct(lowering: Lowering, epilogue: Epilogue, window: Window | None, group
         grain=product.rows,
         row_cycles=groups * panels.depth * panels.dot.source.itemsize / (8 if patches else 12),
     )
-    if window and not x.ranges:
-        width = window.output[-1]
-        operation.rows = window_rows(
-            lowering,
-            source,
-            epilogue.result,
-            bound.output,
-            window,
-            lambda chunk, start, stop: compute(chunk, start * width, stop * width),
-            packed.data.nbytes,
-        )
-    elif not x.ranges:
-        operation.rows = pixelwise_rows(
-            lowering, source, epilogue.result, bound.output, count, compute, packed.data.nbytes
-        )
+
+    def compute_lines(chunk: Chunk, start: int, stop: int) -> None:
+        assert window
+        compute(chunk, start * window.output[-1], stop * window.output[-1])
+
+    if x.ranges:  # they are known only once the whole input is
+        return operation
+    pictures = lowering, source, epilogue.result, bound.output
+    if window:
+        operation.rows = window_rows(*pictures, window, compute_lines, packed.data.nbytes)
+    else:
+        operation.rows = pixelwise_rows(*pictures, count, compute, packed.data.nbytes)
     if operation.rows:
         operation.rows.call_cycles = product.cycles / count * product.rows / 2  # half a tile is repeated
     return operation

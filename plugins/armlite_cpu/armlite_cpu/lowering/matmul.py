@@ -50,26 +50,21 @@ def lower_matmul(lowering: Lowering, layer: Layer) -> None:
     if output.quantization:
         sums = draft.with_number("mul", draft.convert(sums, F32), descriptor.multiplier([a, b], output))
     draft.terms[layer.outputs[0]] = draft.result(sums, output, layers.numerics.NO_CLAMP)
-    unpacked = Packed(panels, np.empty((1, 0), np.uint8))
+    layout = Packed(panels, np.empty((1, 0), np.uint8))  # each chunk packs its own weights
     product, pack = (
-        Product(lowering.target, unpacked, source, depth, epilogue.finish(), rows),
+        Product(lowering.target, layout, source, depth, epilogue.finish(), rows),
         PackPanels(panels, Type.of(b.dtype)),
     )
     lefts, rights = _positions(a.sizes[:-2], batch), _positions(b.sizes[:-2], batch)
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
         staging, product.weights = chunk.local(product.staging_bytes(), panels.nbytes)
-        packed = None
+        in_place = None
         for matrix, first, end in spans(start, stop, rows):
-            if packed != rights[matrix]:
-                packed = rights[matrix]
-                chunk.call(
-                    pack,
-                    right + packed * depth * columns * b.dtype.itemsize,
-                    b.zero_point,
-                    a.zero_point,
-                    product.weights,
-                )
+            if in_place != rights[matrix]:
+                in_place = rights[matrix]
+                unpacked = right + in_place * depth * columns * b.dtype.itemsize
+                chunk.call(pack, unpacked, b.zero_point, a.zero_point, product.weights)
             own = left + (lefts[matrix] * rows + first) * depth * source.itemsize
             product.call(chunk, own, staging, matrix * rows + first, end - first)
 

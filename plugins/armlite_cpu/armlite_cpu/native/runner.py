@@ -115,8 +115,10 @@ class Entry(Kernel):
 
 @dataclass(frozen=True)
 class Worker(Kernel):
-    """Takes chunks as they appear, and returns once there has been no run for a while. Its arguments are the pool and
-    the thread's number."""
+    """Takes chunks as they appear, and returns once there has been no run for a while.
+
+    It is called with the pool in place of a record, and the thread's number in place of local memory.
+    """
 
     def emit(self, b: Builder, target: Target) -> None:
         pool, me, idle = b.record, b.local, b.variable(0)

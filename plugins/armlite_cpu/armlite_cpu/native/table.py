@@ -14,6 +14,7 @@ from armlite_cpu.native.runner import Header, StepField
 from armlite_cpu.program import LOCAL, Address, Buffer, Chunk, Step
 
 _ABSOLUTE, _TABLE, _ARENA, _FIRST_PORT = range(4)
+_STEP_CYCLES = 20
 
 
 class Table:
@@ -32,21 +33,10 @@ class Table:
         self._words[Header.LOCAL], self._words[Header.LOCAL_STRIDE] = arena_bytes, local_bytes
         positions = {step.operation: index for index, step in enumerate(steps)}
         for index, step in enumerate(steps):
-            starts, at, jump = (
-                list(map(self._add_chunk, step.chunks)),
-                Header.SIZE + index * StepField.SIZE,
-                step.operation.jump,
-            )
-            cycles = min(int(step.operation.cycles), 1 << 40) + 20
-            self._words[at : at + StepField.SIZE] = (
-                8 * len(self._words),
-                len(starts),
-                cycles,
-                positions[jump] if jump else -1,
-            )
-            self._relative.update(dict.fromkeys([at, *range(len(self._words), len(self._words) + len(starts))], _TABLE))
-            self._words += starts
-        self._numbers, self._bases = np.array(self._words, np.int64), np.full(len(self._words), _ABSOLUTE, np.int32)
+            jump = step.operation.jump
+            self._add_step(Header.SIZE + index * StepField.SIZE, step, positions[jump] if jump else -1)
+        self._numbers = np.array(self._words, np.int64)
+        self._bases = np.full(len(self._words), _ABSOLUTE, np.int32)
         self._bases[list(self._relative)] = list(self._relative.values())
         del self._words, self._relative
 
@@ -54,6 +44,16 @@ class Table:
         words = np.empty_like(self._numbers)
         bases = np.array([0, *(array.ctypes.data for array in (words, scratch, *ports))], np.uint64).view(np.int64)
         return np.add(self._numbers, bases[self._bases], out=words)
+
+    def _add_step(self, at: int, step: Step, jump: int) -> None:
+        words, starts = self._words, [self._add_chunk(chunk) for chunk in step.chunks]
+        words[at + StepField.CHUNKS] = 8 * len(words)
+        words[at + StepField.COUNT] = len(starts)
+        words[at + StepField.CYCLES] = min(int(step.operation.cycles), 1 << 40) + _STEP_CYCLES
+        words[at + StepField.JUMP] = jump
+        addresses = [at + StepField.CHUNKS, *range(len(words), len(words) + len(starts))]
+        self._relative.update(dict.fromkeys(addresses, _TABLE))
+        words += starts
 
     def _add_chunk(self, chunk: Chunk) -> int:
         words, start = self._words, len(self._words)

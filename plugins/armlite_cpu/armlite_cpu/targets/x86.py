@@ -138,6 +138,7 @@ class Avx2(Target):
     cpu = "haswell"
     needs: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
     lanes = 8
+    lookup_lanes = 32
 
     def wide_dot(self) -> Dot:
         return PairDot(self.lanes, self.registers)
@@ -165,10 +166,6 @@ class Avx2(Target):
     def _round(self, steps: Value) -> Value:
         return steps.code.call("llvm.x86.avx.cvt.ps2dq.256", I32.times(8), steps)
 
-    @property
-    def lookup_lanes(self) -> int:  # type: ignore[override]
-        return self.vector_bytes
-
     def lookup(self, indices: Value, table: Pointer) -> Value:
         """Sixteen lookups in tables of 16, each of which gives 0 for an index that is not its own."""
         indices, width = indices.to(U8), self.vector_bytes
@@ -194,6 +191,7 @@ class Avx512(Avx2):
     cpu = "skylake-avx512"
     needs = (*Avx2.needs, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd")
     lanes = 16
+    lookup_lanes = 64
     registers = 32
 
     def _round(self, steps: Value) -> Value:
