@@ -4,6 +4,9 @@
     python examples/ray_folder.py MODEL FOLDER LABELS
 
 A model pickles, so it goes to the workers as any other value does. Each actor compiles it once, on arrival.
+
+Even with its usage statistics off, Ray asks the cloud metadata addresses where it is running, unless the file
+~/ray_bootstrap_config.yaml exists. One that holds only {} stops that.
 """
 
 import os

@@ -45,7 +45,7 @@ def test_only_the_faulty_layer_of_the_faulty_backend_is_blamed(spoil):
     assert "sound agrees with ref on 4 layers and 1 fused group" in str(comparison)
 
 
-def test_rounding_that_builds_up_blames_nobody():
+def test_an_error_within_the_tolerance_is_measured_but_not_blamed():
     comparison = compare(
         chain(*"abcdefgh"), planted(lambda x: x * np.float32(1.00005), lambda _, s: len(s.layers) == 1)
     )

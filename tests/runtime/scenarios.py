@@ -107,12 +107,18 @@ def endless_loop():
 
 def interrupted(work, after):
     """Repeat `work` until a Ctrl-C, sent `after` so many seconds, comes out of it."""
-    timer = threading.Timer(after, os.kill, [os.getpid(), signal.SIGINT])
+    done = threading.Event()
+
+    def press():
+        for wait in (after, 20):  # Python drops one that lands in a finaliser, and a user then presses again
+            if not done.wait(wait):
+                os.kill(os.getpid(), signal.SIGINT)
+
     with pytest.raises(KeyboardInterrupt):
-        timer.start()
+        threading.Thread(target=press, daemon=True).start()
         while True:
             work()
-    timer.join()
+    done.set()
 
 
 def ctrl_c(backend):
