@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
+from armlite import ArmliteError
 from armlite.backends import Backend, Options, Unavailable, hookimpl
 from armlite_cpu.generator import GeneratedBackend
 from armlite_neon import host
@@ -29,11 +30,12 @@ class NeonBackend(GeneratedBackend):
         features = host.features()
         usable = [tier for tier, kinds in TARGETS.items() if features.issuperset(kinds["fp32"].needs)]
         tier = usable[0] if options.target == "auto" else options.target
+        # Being unavailable instead would hand the model to a slower backend without a word.
         if tier not in usable:
-            raise Unavailable(f"this CPU cannot run the target {tier!r}; choose from {', '.join(usable)}")
+            raise ArmliteError(f"this CPU cannot run neon's target {tier!r}; choose from {', '.join(usable)}")
         kind = TARGETS[tier][options.precision]
         if not features.issuperset(kind.needs):
-            raise Unavailable("this CPU has no half-precision arithmetic; leave out precision='fp16'")
+            raise ArmliteError("this CPU has no half-precision arithmetic; leave out precision='fp16'")
         self.target = kind()
         self.device = f"AArch64 ({kind.name})"
 

@@ -36,6 +36,14 @@ def depthwise(dtype, size=3, stride=1, channels=96):
     return weighted("depthwise_conv2d", dtype, (1, 28, 28, channels), (1, size, size, channels), **fields)
 
 
+def max_pool(dtype):
+    network = Network()
+    network.output(
+        network.max_pool(network.input("x", TensorInfo((1, 28, 28, 64), dtype, FORMATS[dtype])), 3, strides=2)
+    )
+    return network
+
+
 def logistic(count):
     network = Network()
     x = network.input("x", TensorInfo((count,), "int8", FORMATS["int8"]))

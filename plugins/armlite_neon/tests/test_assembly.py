@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import armlite
-from armlite_cpu.generator import GeneratedBackend
+from armlite_cpu.generator import GeneratedBackend, assembly
 from armlite_cpu.native import jit
 from armlite_neon.targets import TARGETS
 from plugins.armlite_neon.tests import networks
@@ -22,6 +22,7 @@ NETWORKS = {
     "depthwise": networks.depthwise,
     "strided depthwise": functools.partial(networks.depthwise, stride=2),
     "5x5 depthwise": functools.partial(networks.depthwise, size=5),
+    "max pool": networks.max_pool,
     "table": lambda dtype: networks.logistic(4096),
 }
 PRODUCTS = ("pointwise", "narrow pointwise", "3x3")
@@ -48,7 +49,7 @@ def inner_loop(name, dtype, tier, precision="fp32"):
     Foreign.target.triple = "aarch64-unknown-linux-gnu"  # Apple's has another syntax
     with mock.patch.object(jit, "load", stop), pytest.raises(Lowered) as lowered:
         armlite.optimize(NETWORKS[name](dtype), backends=[Foreign], threads=1)
-    text = "".join(jit.assembly(kernel, Foreign.target) for kernel in lowered.value.args)
+    text = "".join(assembly(kernel, Foreign.target) for kernel in lowered.value.args)
     text = re.sub(r"\t//.*\n", "", text)
     bodies = [body for _, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t(?:b\.\w+|cbn?z)\t.*\1$", text, re.M)]
     return [" ".join(line.split()) for line in max(bodies, key=len).splitlines()]
@@ -98,6 +99,11 @@ def test_depthwise_takes_three_sdot_and_one_rounding_for_each_vector_of_results(
     check(loop, "sdot", 0.16)
     counts = Counter(line.split()[0].rstrip("2") for line in loop)
     assert counts["sdot"] == 3 * counts["fcvtns"] == 2 * counts["sqxtn"] == 6 * counts["sqadd"]
+
+
+@pytest.mark.parametrize(("dtype", "pattern"), [("float32", "fmax "), ("int8", r"smax v\d+\.16b")])
+def test_a_max_pool_compares_values_as_they_are_stored(dtype, pattern):
+    check(inner_loop("max pool", dtype, "neon"), pattern, 0.1)
 
 
 def test_a_table_is_held_in_registers():

@@ -102,5 +102,11 @@ def test_llvm_is_allowed_only_what_the_core_has_and_the_options_ask(create, feat
 
 
 def test_a_tier_that_the_core_lacks_is_refused(create):
-    with pytest.raises(armlite.ArmliteError, match=r"cannot run the target 'i8mm'; choose from dotprod, neon"):
+    with pytest.raises(armlite.ArmliteError, match=r"cannot run neon's target 'i8mm'; choose from dotprod, neon"):
         create(A76, target="i8mm")
+
+
+def test_half_precision_that_the_core_lacks_is_an_error_even_if_no_backend_is_named(pretend):
+    pretend(getauxval=lambda entry: 0)
+    with pytest.raises(armlite.ArmliteError, match="no half-precision arithmetic"):
+        armlite.optimize(networks.logistic(8), options={"neon": {"precision": "fp16"}})
