@@ -43,6 +43,11 @@ class Panels:
         return ceil_div(self.columns, self.width)
 
     @property
+    def widest(self) -> int:
+        """The vectors in the first panel."""
+        return min(self.vectors, ceil_div(self.columns, self.dot.lanes))
+
+    @property
     def steps(self) -> int:
         return ceil_div(self.depth, self.dot.group)
 
@@ -82,11 +87,16 @@ def multiply_tile(
     weights: Pointer,
     steps: Index,
     prefetcher: Prefetcher | None = None,
+    widest: int = 0,
 ) -> Tile:
-    """`initial` plus the products over `steps` groups. The rows must be constant offsets from one pointer."""
+    """`initial` plus the products over `steps` groups. The rows must be constant offsets from one pointer.
+
+    A tile adds in the same order as one of `widest` vectors, so that equal columns give equal results in any panel.
+    """
     vectors = len(initial[0])
+    size = len(rows) * max(vectors, widest)
     # A small tile has too few sums to hide the latency of adding, so it keeps several sets of them.
-    sets = 1 if len(rows) * vectors > 4 or (isinstance(steps, int) and steps < 32) else 8 // (len(rows) * vectors)
+    sets = 1 if size > 4 or (isinstance(steps, int) and steps < 32) else 8 // size
     sets, zeros = min(sets, 4), [[value.like(0) for value in row] for row in initial]
     sums = [_variables(b, dot.start(zeros if index else initial)) for index in range(sets)]
 
@@ -258,7 +268,7 @@ class Gemm(Kernel):
         if self.row_sums:
             terms = [(corrections + index).broadcast(dot.lanes) for index in range(self.rows)]
             start = [[bias + term for bias in biases] for term in terms]
-        return multiply_tile(b, dot, start, rows, weights, panels.steps, ahead)
+        return multiply_tile(b, dot, start, rows, weights, panels.steps, ahead, panels.widest)
 
     def _window_tile(self, b: Builder, lines: Lines, start: Tile, rows: Sequence[Pointer], weights: Pointer) -> Tile:
         dot, totals = self.panels.dot, _variables(b, start)
@@ -267,7 +277,8 @@ class Gemm(Kernel):
         with b.loop(0, down) as y, b.loop(0, across) as x:
             along = y * down_stride + x * across_stride
             own = weights + (y * across + x) * (steps * dot.group * len(start[0]) * dot.lanes)
-            _assign(totals, multiply_tile(b, dot, _values(totals), [row + along for row in rows], own, steps))
+            moved = [row + along for row in rows]
+            _assign(totals, multiply_tile(b, dot, _values(totals), moved, own, steps, widest=self.panels.widest))
         return _values(totals)
 
     def _long_tile(self, b: Builder, rows: Sequence[Pointer], weights: Pointer, biases: list[Value]) -> Tile:
