@@ -2,6 +2,8 @@
 
 import importlib.util
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from onnx import helper, numpy_helper
 import armlite
 from armlite import ArmliteError
 from armlite.importers.onnx import supported_operators
+from tests.onnx.node_cases import NATIVE_TYPES
 from tests.onnx.support import Fed, case, floats, ints, load, parsed, reals, x
 
 WEIGHTS = reals(3, 400)
@@ -73,6 +76,7 @@ def test_everything_unsupported_is_listed_at_once():
         (case("Conv", 13, x(1, 2, 3, 3), reals(1, 2, 1, 1), strides=[0, 1]), "strides"),
         (case("Conv", 13, x(1, 2, 3, 3), reals(1, 2, 1, 1), kernel_shape=[2, 2]), "kernel_shape"),
         (case("Conv", 13, x(1, 3, 3, 3), reals(1, 2, 1, 1)), "node 'the node' .*channels"),
+        (case("BatchNormalization", 13, x(1, 2), *[np.ones(2, np.complex64)] * 4), "must be float"),
         (case("Relu", 13, x(2), x(2)), "at most 1 inputs"),
         (case("Relu", 13, x(2), outputs=2), "1 outputs, not 2"),
         (case("Reshape", 13, x(6), ints(4, -1)), "cannot reshape"),
@@ -203,6 +207,26 @@ def test_external_data_stays_inside_the_folder(tmp_path, location):
     (path.parent / "link.bin").symlink_to(outside)
     with pytest.raises(ArmliteError, match="outside the model's folder"):
         armlite.load(path)
+
+
+@pytest.mark.parametrize("code", sorted(NATIVE_TYPES))
+def test_numbers_of_every_type(code):
+    values = np.array([0, 1, 2.5, 100]).astype(helper.tensor_dtype_to_np_dtype(code))
+    values = -values * (1j if values.dtype.kind == "c" else 1) if values.dtype.kind in "ifc" else values
+    model = case("Constant", 13, value=helper.make_tensor("value", code, [2, 2], values.tolist())).model
+    np.testing.assert_array_equal(load(model).evaluate()[0], values.reshape(2, 2), strict=True)
+
+
+def test_the_onnx_package_is_imported_only_for_its_definitions(tmp_path):
+    onnx.save(product(), tmp_path / "plain.onnx")
+    onnx.save(case("Shrink", 13, x(2)).model, tmp_path / "function.onnx")
+    script = """import sys, armlite
+armlite.load("plain.onnx")
+assert "onnx" not in sys.modules
+armlite.load("function.onnx")
+import onnx
+assert isinstance(onnx.shape_inference.infer_shapes(onnx.load("plain.onnx")).graph, onnx.GraphProto)"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_the_onnx_package_is_needed(monkeypatch):

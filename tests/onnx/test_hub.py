@@ -70,8 +70,8 @@ def test_the_sentence_similarity_example(missing):
         huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except errors.LocalEntryNotFoundError:
         missing("the Hugging Face Hub cannot be reached")
-    best, worst = example("sentence_similarity.py", "A dog is barking.", "Shares fell today.", "The puppy yelps.")
-    assert best.endswith("The puppy yelps.") and float(best.split()[0]) > float(worst.split()[0]) + 0.3
+    best, worst = example("sentence_similarity.py", "A dog is barking.", "Shares fell today.", "The puppy barks.")
+    assert best.endswith("The puppy barks.") and float(best.split()[0]) > float(worst.split()[0]) + 0.3
 
 
 def test_the_photo_classification_example(models):

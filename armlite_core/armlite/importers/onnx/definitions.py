@@ -1,16 +1,16 @@
-"""What the onnx package knows about operators, chiefly those that it defines as functions of others."""
+"""What the onnx package knows about operators, chiefly those that it defines as functions of others.
+
+The package is slow to import, and most models never get here.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, FunctionProto, helper
-from onnx.shape_inference import InferenceError
-
 from armlite.errors import ArmliteError
 from armlite.importers.onnx.dtypes import Unsupported, type_code
+from armlite.importers.onnx.messages import pb
 from armlite.importers.onnx.records import Step
 from armlite.tensor import Tensor
 
@@ -34,16 +34,19 @@ def function_schema(step: Step) -> Any:
     return schema
 
 
-def defaults(schema: Any) -> dict[str, AttributeProto]:
+def defaults(schema: Any) -> dict[str, pb.AttributeProto]:
     return {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
 
 
-def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> FunctionProto:
+def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> pb.FunctionProto:
     """The definition, which may depend on the attributes and on the types of the inputs."""
+    import onnx
+    from onnx.shape_inference import InferenceError
+
     dependent = schema.has_context_dependent_function
     versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
     version = max((version for version in versions if version <= step.opset), default=min(versions))
-    node = helper.make_node(step.kind, step.inputs, step.outputs, **step.attributes)
+    node = onnx.helper.make_node(step.kind, step.inputs, step.outputs, **step.attributes)
     types = [_type(tensor).SerializeToString() for tensor in inputs]
     try:
         if dependent:
@@ -52,20 +55,24 @@ def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> Functi
             data = schema.get_function_with_opset_version(version)
     except (RuntimeError, ValueError, IndexError, onnx.checker.ValidationError, InferenceError) as error:
         raise ArmliteError(f"the onnx package refuses it: {str(error)!r:.200}") from None
-    definition: FunctionProto = FunctionProto.FromString(data)
+    definition: pb.FunctionProto = pb.FunctionProto.FromString(data)
     if not definition.node:
         raise ArmliteError("armlite does not support it with these attributes and inputs; passing shapes= may help")
     return definition
 
 
 def _schema(kind: str, opset: int) -> Any:
+    import onnx
+
     try:
         return onnx.defs.get_schema(kind, max(opset, 0))
     except onnx.defs.SchemaError:
         return None
 
 
-def _type(tensor: Tensor | None) -> onnx.TypeProto:
+def _type(tensor: Tensor | None) -> pb.TypeProto:
+    from onnx import helper
+
     if tensor is None:
-        return onnx.TypeProto()
+        return pb.TypeProto()
     return helper.make_tensor_type_proto(type_code(tensor.dtype), tensor.shape if tensor.info.ranked else None)

@@ -10,15 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
-
 from armlite._limits import limits
 from armlite.backends import discovery
 from armlite.errors import ArmliteError, printable, require
 from armlite.importers.onnx import definitions, wire
 from armlite.importers.onnx.control import CONTROL_FLOW
 from armlite.importers.onnx.dtypes import Unsupported, numpy_type
+from armlite.importers.onnx.messages import pb
 from armlite.importers.onnx.operators import OPERATORS
 from armlite.importers.onnx.records import Body, Step, running_order, without_sequences
 from armlite.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
@@ -52,9 +50,9 @@ class Reader:
         self._report()
         return body
 
-    def _graph(self, graph: GraphProto, initializers: Iterable[wire.Stored], context: _Context) -> Body:
+    def _graph(self, graph: pb.GraphProto, initializers: Iterable[wire.Stored], context: _Context) -> Body:
         body = self._body([_text(v.name) for v in graph.input], [_text(v.name) for v in graph.output], graph, context)
-        stored: dict[str, wire.Stored | SparseTensorProto] = {_text(each.proto.name): each for each in initializers}
+        stored: dict[str, wire.Stored | pb.SparseTensorProto] = {_text(each.proto.name): each for each in initializers}
         stored |= {_text(each.values.name): each for each in graph.sparse_initializer}
         body.inputs = [name for name in body.inputs if name not in stored]  # old exporters list the weights there
         read_as_is = {*body.outputs, *(name for step in body.steps for name in step.captured)}
@@ -73,15 +71,15 @@ class Reader:
                         body.declared[port.name] = info
         return body
 
-    def _constant(self, stored: wire.Stored | SparseTensorProto, only_dequantised: bool) -> Array:
+    def _constant(self, stored: wire.Stored | pb.SparseTensorProto, only_dequantised: bool) -> Array:
         if not isinstance(stored, wire.Stored):
             return self._tensors.sparse(stored)
-        if only_dequantised and stored.proto.data_type in (TensorProto.INT4, TensorProto.UINT4):
+        if only_dequantised and stored.proto.data_type in (pb.TensorProto.INT4, pb.TensorProto.UINT4):
             return self._tensors.nibbles(stored.proto, stored.raw_data)
         return self._tensors.dense(stored.proto, stored.raw_data)
 
     def _body(
-        self, inputs: list[str], outputs: list[str], source: GraphProto | FunctionProto, context: _Context
+        self, inputs: list[str], outputs: list[str], source: pb.GraphProto | pb.FunctionProto, context: _Context
     ) -> Body:
         limits.check("subgraph_depth", context.depth, "the nesting of subgraphs and functions")
         self._nodes += len(source.node) + 1
@@ -92,7 +90,7 @@ class Reader:
                 self._problems[step.problem].append(f"node {step.name!r}")
         return Body(inputs, outputs, steps)
 
-    def _step(self, node: NodeProto, context: _Context) -> Step:
+    def _step(self, node: pb.NodeProto, context: _Context) -> Step:
         inputs, outputs = list(map(_text, node.input)), list(map(_text, node.output))
         while outputs and not outputs[-1]:
             outputs.pop()
@@ -112,7 +110,7 @@ class Reader:
             step.problem = str(error)
         return step
 
-    def _resolve(self, step: Step, node: NodeProto, context: _Context) -> None:
+    def _resolve(self, step: Step, node: pb.NodeProto, context: _Context) -> None:
         """Find what defines an operator: the model, armlite, a plugin or the onnx package."""
         if function := self._functions.get((step.kind, getattr(node, "overload", ""))):
             body = self._function(function, step, {}, context)
@@ -139,7 +137,7 @@ class Reader:
         self._report()
         return body
 
-    def _function(self, function: FunctionProto, call: Step, defaults: Mapping[str, Any], context: _Context) -> Body:
+    def _function(self, function: pb.FunctionProto, call: Step, defaults: Mapping[str, Any], context: _Context) -> Body:
         """The body of a function, with only those outputs that the call asks for."""
         require(len(call.outputs) <= len(function.output), f"node {call.name!r} has more outputs than its function")
         own = {attribute.name: self._attribute(attribute, context) for attribute in function.attribute_proto}
@@ -148,25 +146,25 @@ class Reader:
         outputs = [_text(name) for name, wanted in zip(function.output, call.outputs) if wanted]
         return self._body(list(map(_text, function.input)), outputs, function, context)
 
-    def _attribute(self, attribute: AttributeProto, context: _Context) -> Any:
+    def _attribute(self, attribute: pb.AttributeProto, context: _Context) -> Any:
         match attribute.type:
-            case AttributeProto.INT:
+            case pb.AttributeProto.INT:
                 return attribute.i
-            case AttributeProto.FLOAT:
+            case pb.AttributeProto.FLOAT:
                 return attribute.f
-            case AttributeProto.STRING:
+            case pb.AttributeProto.STRING:
                 return _text(attribute.s)
-            case AttributeProto.INTS:
+            case pb.AttributeProto.INTS:
                 return tuple(attribute.ints)
-            case AttributeProto.FLOATS:
+            case pb.AttributeProto.FLOATS:
                 return tuple(attribute.floats)
-            case AttributeProto.STRINGS:
+            case pb.AttributeProto.STRINGS:
                 return tuple(map(_text, attribute.strings))
-            case AttributeProto.TENSOR:
+            case pb.AttributeProto.TENSOR:
                 return self._tensors.dense(attribute.t)
-            case AttributeProto.SPARSE_TENSOR:
+            case pb.AttributeProto.SPARSE_TENSOR:
                 return self._tensors.sparse(attribute.sparse_tensor)
-            case AttributeProto.GRAPH:
+            case pb.AttributeProto.GRAPH:
                 return self._graph(attribute.g, map(wire.Stored, attribute.g.initializer), context)
         raise Unsupported(f"the kind of value that the attribute {attribute.name!r} has")
 
@@ -196,7 +194,7 @@ def _check_opset(step: Step) -> None:
         raise Unsupported(f"opset {step.opset} (convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET})")
 
 
-def _declared(proto: onnx.TypeProto) -> TensorInfo | None:
+def _declared(proto: pb.TypeProto) -> TensorInfo | None:
     if (kind := proto.WhichOneof("value")) not in (None, "tensor_type"):
         raise Unsupported(f"the type {str(kind).removesuffix('_type').replace('_', ' ')}")
     if not (tensor := proto.tensor_type).elem_type:
@@ -205,7 +203,7 @@ def _declared(proto: onnx.TypeProto) -> TensorInfo | None:
     return TensorInfo(shape, numpy_type(tensor.elem_type), ranked=tensor.HasField("shape"))
 
 
-def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def _opsets(imports: Iterable[pb.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 

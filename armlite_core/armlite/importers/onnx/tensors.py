@@ -6,13 +6,20 @@ import math
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from armlite._limits import limits
 from armlite.errors import ArmliteError, require
 from armlite.importers.onnx.dtypes import numpy_type
+from armlite.importers.onnx.messages import pb
 from armlite.layers.gather import checked_indices
 from armlite.tensor import Array, TensorInfo
+
+_NUMBER_FIELDS: dict[str, tuple[str, type]] = {
+    **dict.fromkeys(("float32", "complex64"), ("float_data", np.float32)),
+    **dict.fromkeys(("float64", "complex128"), ("double_data", np.float64)),
+    **dict.fromkeys(("uint32", "uint64"), ("uint64_data", np.uint64)),
+    "int64": ("int64_data", np.int64),
+}
 
 
 class Tensors:
@@ -21,33 +28,33 @@ class Tensors:
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._total = folder, 0
 
-    def dense(self, proto: TensorProto, raw_data: memoryview | None = None) -> Array:
+    def dense(self, proto: pb.TensorProto, raw_data: memoryview | None = None) -> Array:
         info = self._admit(proto.name, TensorInfo(list(proto.dims), numpy_type(proto.data_type)))
         try:
-            if proto.data_location == TensorProto.EXTERNAL:
+            if proto.data_location == pb.TensorProto.EXTERNAL:
                 array = _from_bytes(self._external(proto, info.nbytes), info)
             elif raw_data is not None:
                 array = _from_bytes(raw_data, info).copy()  # aligned, and free of the file's bytes
             elif proto.HasField("raw_data"):
                 array = _from_bytes(proto.raw_data, info)
             else:
-                array = numpy_helper.to_array(proto)
+                array = _from_numbers(proto, info)
         except (ValueError, TypeError, OverflowError):
             raise ArmliteError(f"the data of tensor {proto.name!r} does not fit {info}; the file is damaged") from None
         array.flags.writeable = False
         return array
 
-    def nibbles(self, proto: TensorProto, raw_data: memoryview | None) -> Array:
+    def nibbles(self, proto: pb.TensorProto, raw_data: memoryview | None) -> Array:
         """A tensor of 4-bit integers, widened to 8 bits."""
-        dtype = np.int8 if proto.data_type == TensorProto.INT4 else np.uint8
+        dtype = np.int8 if proto.data_type == pb.TensorProto.INT4 else np.uint8
         info = self._admit(proto.name, TensorInfo(list(proto.dims), dtype))
-        packed = TensorProto()
+        packed = pb.TensorProto()
         packed.CopyFrom(proto)
-        packed.data_type, packed.dims[:] = TensorProto.UINT8, [(info.size + 1) // 2]
+        packed.data_type, packed.dims[:] = pb.TensorProto.UINT8, [(info.size + 1) // 2]
         pairs = self.dense(packed, raw_data).view(dtype)
         return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: info.size].reshape(info.sizes)
 
-    def sparse(self, proto: SparseTensorProto) -> Array:
+    def sparse(self, proto: pb.SparseTensorProto) -> Array:
         values, indices = self.dense(proto.values), self.dense(proto.indices)
         info = self._admit(proto.values.name, TensorInfo(list(proto.dims), values.dtype))
         fits = values.ndim == 1 and indices.shape in (values.shape, (len(values), info.rank))
@@ -68,7 +75,7 @@ class Tensors:
         limits.check("memory_bytes", self._total, "the model's data")
         return info
 
-    def _external(self, proto: TensorProto, size: int) -> bytes:
+    def _external(self, proto: pb.TensorProto, size: int) -> bytes:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
         if self._folder is None:
@@ -101,6 +108,14 @@ def external_path(folder: Path, location: str) -> Path:
 
 def _is_hub_snapshots(folder: Path) -> bool:
     return folder.name == "snapshots" and folder.parent.name.startswith("models--")
+
+
+def _from_numbers(proto: pb.TensorProto, info: TensorInfo) -> Array:
+    field, stored = _NUMBER_FIELDS.get(info.dtype.name, ("int32_data", np.int32))
+    numbers: Array = np.array(getattr(proto, field), stored)
+    if info.dtype == np.float16:  # these are kept as their bits
+        numbers = numbers.astype(np.uint16)
+    return (numbers.view(info.dtype) if info.dtype.kind in "fc" else numbers.astype(info.dtype)).reshape(info.sizes)
 
 
 def _from_bytes(data: bytes | memoryview, info: TensorInfo) -> Array:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, TensorProto
 
 from armlite.errors import ArmliteError
+from armlite.importers.onnx.messages import pb
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -18,22 +18,22 @@ _FIXED_SIZES = {1: 8, 5: 4}
 class Stored:
     """A tensor, whose raw data may still be a part of the file's bytes."""
 
-    proto: TensorProto
+    proto: pb.TensorProto
     raw_data: memoryview | None = None
 
 
-def parse(data: bytes) -> tuple[ModelProto, list[Stored]]:
+def parse(data: bytes) -> tuple[pb.ModelProto, list[Stored]]:
     """The model without the initializers of its main graph, and those."""
     initializers = []
     try:
-        rest, graphs = _take(memoryview(data), ModelProto.GRAPH_FIELD_NUMBER)
-        model = ModelProto.FromString(rest)
+        rest, graphs = _take(memoryview(data), pb.ModelProto.GRAPH_FIELD_NUMBER)
+        model = pb.ModelProto.FromString(rest)
         for graph in graphs:
-            rest, tensors = _take(graph, GraphProto.INITIALIZER_FIELD_NUMBER)
+            rest, tensors = _take(graph, pb.GraphProto.INITIALIZER_FIELD_NUMBER)
             model.graph.MergeFromString(rest)
             for tensor in tensors:
-                rest, raw_data = _take(tensor, TensorProto.RAW_DATA_FIELD_NUMBER)
-                initializers.append(Stored(TensorProto.FromString(rest), raw_data[-1] if raw_data else None))
+                rest, raw_data = _take(tensor, pb.TensorProto.RAW_DATA_FIELD_NUMBER)
+                initializers.append(Stored(pb.TensorProto.FromString(rest), raw_data[-1] if raw_data else None))
     except (DecodeError, IndexError, KeyError):
         raise ArmliteError("the ONNX file is damaged or cut short; download or export it again") from None
     return model, initializers
@@ -43,12 +43,14 @@ def external_files(data: bytes) -> list[str]:
     """The locations of a model's external data."""
     model, initializers = parse(data)
     tensors = [*(stored.proto for stored in initializers), *_tensors_in(model)]
-    entries = [entry for each in tensors if each.data_location == TensorProto.EXTERNAL for entry in each.external_data]
+    entries = [
+        entry for each in tensors if each.data_location == pb.TensorProto.EXTERNAL for entry in each.external_data
+    ]
     return sorted({str(entry.value) for entry in entries if entry.key == "location"})
 
 
-def _tensors_in(message: Message) -> Iterator[TensorProto]:
-    if isinstance(message, TensorProto):
+def _tensors_in(message: Message) -> Iterator[pb.TensorProto]:
+    if message.DESCRIPTOR is pb.TensorProto.DESCRIPTOR:
         yield message
         return
     for field, value in message.ListFields():

@@ -47,6 +47,7 @@ def batch_normalization(
     spatial: Flag = 1,
     training_mode: Flag = 0,
 ) -> Sequence[Tensor]:
+    require(all(each.dtype.kind == "f" for each in (x, scale, offset, mean, variance)), "every input must be float")
     rank, running = x.info.rank, []
     if training_mode:
         others = [axis for axis in range(rank) if axis != 1]
