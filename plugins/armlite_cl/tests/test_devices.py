@@ -1,0 +1,84 @@
+"""Choosing a device, and carrying on without one."""
+
+from types import SimpleNamespace
+
+import pyopencl as cl
+import pytest
+
+import armlite
+from armlite import ArmliteError
+from armlite_cl import device as devices
+from plugins.armlite_cl.tests.support import dense, in_python, on_cl
+
+
+class Fake(SimpleNamespace):
+    __hash__ = object.__hash__
+    available = compiler_available = endian_little = True
+    max_clock_frequency = 1000
+    platform = SimpleNamespace(name="Maker")
+
+
+def platform(*members):
+    return SimpleNamespace(name="Maker", get_devices=lambda: list(members))
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A CPU, an integrated GPU and a card; one driver is listed twice, and one has no device."""
+    cpu = Fake(name="Some CPU", type=cl.device_type.CPU, host_unified_memory=True, max_compute_units=64)
+    integrated = Fake(name="Mali-G610", type=cl.device_type.GPU, host_unified_memory=True, max_compute_units=24)
+    card = Fake(name="Card 3060", type=cl.device_type.GPU, host_unified_memory=False, max_compute_units=20)
+    monkeypatch.setattr(cl, "get_platforms", lambda: [platform(cpu, integrated), platform(), *[platform(card)] * 2])
+    monkeypatch.setattr(devices, "_opened", lambda handle: handle)
+    monkeypatch.delenv(devices.DEVICE_VARIABLE, raising=False)
+
+
+def test_devices_are_listed_once_each_and_best_first(machine):
+    assert devices.device_names() == ["0: Card 3060 (Maker)", "1: Mali-G610 (Maker)", "2: Some CPU (Maker)"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "name"), [(None, "Card 3060"), ("mali", "Mali-G610"), (2, "Some CPU"), ("3060", "Card 3060")]
+)
+def test_a_device_is_chosen_by_name_or_number(machine, choice, name):
+    assert devices.open_device(choice).name == name
+
+
+def test_the_option_outranks_the_environment(machine, monkeypatch):
+    monkeypatch.setenv(devices.DEVICE_VARIABLE, "Mali")
+    assert (devices.open_device(None).name, devices.open_device(0).name) == ("Mali-G610", "Card 3060")
+
+
+@pytest.mark.parametrize("choice", ["Adreno", 3])
+def test_a_device_that_is_not_there_is_answered_with_those_that_are(machine, choice):
+    with pytest.raises(ArmliteError, match=r"no OpenCL device matches.*1: Mali-G610"):
+        on_cl(dense(), device=choice)
+
+
+def test_a_driver_without_a_device_hints_at_permissions(monkeypatch):
+    monkeypatch.setattr(cl, "get_platforms", lambda: [platform()])
+    with pytest.raises(ArmliteError, match=r"find no device.*groups video and render"):
+        on_cl(dense())
+
+
+def test_the_status_names_the_device(device):
+    status = next(status for status in armlite.available_backends() if status.name == "cl")
+    assert (status.available, status.device) == (True, device.name)
+    assert any(device.name in listed for listed in status.devices)
+
+
+def test_the_driver_is_loaded_only_on_request_and_its_absence_stops_nothing_else(tmp_path):
+    script = """
+        import sys, warnings
+        import armlite
+        from plugins.armlite_cl.tests.support import assert_right, dense, normal
+
+        assert {record.backend for record in armlite.optimize(dense()).placement}.isdisjoint({"cl"})
+        assert "pyopencl" not in sys.modules and "armlite_cl.kernels" not in sys.modules
+        with warnings.catch_warnings(record=True) as caught:
+            assert_right(armlite.optimize(dense(), ["cl", "ref"]), dense(), normal(3, 128))
+        print(caught[0].message)
+    """
+    printed = in_python(script, OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES="")
+    assert "no OpenCL driver is installed" in printed
+    assert "pocl-opencl-icd" in printed

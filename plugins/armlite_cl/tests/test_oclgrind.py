@@ -1,0 +1,94 @@
+"""Kernels on Oclgrind, a simulated device that reports every stray access and every data race.
+
+It compiles quickly and runs slowly, so it gets many cases of the light layers and a few small heavy ones.
+"""
+
+import shutil
+
+import pytest
+
+from armlite import Network, layers
+from armlite.testing import assert_matches_reference, check_backend
+from armlite_cl import memory
+from armlite_cl.kernels import families
+from armlite_cl.kernels.tile import Tiling
+from plugins.armlite_cl.tests.support import add_convolution, in_python, limited, normal, on_cl
+
+LIGHT = "ArgReduce Cast Concat Elementwise Gather GatherNd Pad Reduce Slice Softmax Split Tile Transpose Unary"
+
+
+def separate_buffers():
+    """A tensor that has a buffer to itself cannot overrun into its neighbour unseen."""
+    memory.DeviceMemory.view = own_buffer
+
+
+def own_buffer(domain, arena, offset, info):
+    own = domain.allocate(info.nbytes)
+    own.queue = arena.queue
+    return memory.View(own, 0)
+
+
+def light_layers():
+    check_backend("cl", types=LIGHT.split(), cases=6, seed=2).raise_for_failures()
+
+
+def heavy_layers():
+    network = Network()
+    x = network.input("x", (1, 3, 5, 6))
+    tokens = network.input("tokens", (1, 5, 6))
+    for tensor in (
+        add_convolution(network, x, 5),
+        network.apply(layers.TransposeConv2d(strides=(2, 2)), x, network.constant(normal(4, 3, 3, 6))),
+        network.apply(layers.Attention(heads=2, scale=0.5), tokens, tokens, tokens),
+    ):
+        network.output(tensor)
+    for tiling in (Tiling(4, 2, 2, 2, 1), Tiling(2, 1, 2, 2, 4), Tiling(2, 1, 4, 2, 1, 2), Tiling(2, 1, 2, 2, 4, 1)):
+        families.tilings = lambda extent, target, tiling=tiling: [tiling]
+        assert_matches_reference(network, "cl")
+
+    network = Network()
+    x = network.input("x", (1, 5, 7, 4))
+    for tensor in (
+        network.depthwise_conv2d(x, normal(1, 3, 3, 4)),
+        network.average_pool(x, 5, padding="same"),
+        network.apply(layers.Normalize(op="layer", axes=(1, 2)), x),
+        network.apply(layers.Resize(op="linear", sizes=(None, 7, 3, None)), x),
+    ):
+        network.output(tensor)
+    assert_matches_reference(network, "cl")
+    memory_bound = limited(compute_units=0)  # with no device to fill, a work item takes as many pixels as it can
+    assert_matches_reference(network, memory_bound)
+
+
+def planted_overrun():
+    memory.DeviceMemory.view = lambda domain, arena, offset, info: own_buffer(domain, arena, 0, info.with_shape((4,)))
+    memory.DeviceMemory.write = memory.DeviceMemory.read = lambda *arguments: None
+    network = Network()
+    network.output(network.tanh(network.input("x", (8,))))
+    on_cl(network).run(normal(8))
+
+
+@pytest.fixture
+def findings(missing, tmp_path):
+    """Runs a function of this module on Oclgrind and gives its log, as its exit status says nothing."""
+    if not shutil.which("oclgrind"):
+        missing("oclgrind is not installed")
+
+    def run(function):
+        log = tmp_path / "oclgrind.log"
+        script = f"from plugins.armlite_cl.tests.test_oclgrind import *; separate_buffers(); {function.__name__}()"
+        # The simulator misreads some of what its own optimiser writes, such as a switch over two bits.
+        command = ["oclgrind", "--data-races", "--log", str(log), "--build-options", "-cl-opt-disable"]
+        in_python(script, *command, ARMLITE_CL_DEVICE="Oclgrind")
+        return log.read_text()
+
+    return run
+
+
+@pytest.mark.parametrize("kernels", [light_layers, heavy_layers])
+def test_kernels_stay_in_bounds_and_do_not_race(findings, kernels):
+    assert findings(kernels) == ""
+
+
+def test_an_overrun_would_be_found(findings):
+    assert "Invalid write" in findings(planted_overrun)
