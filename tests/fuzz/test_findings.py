@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import armlite
-from tests.fuzz.test_limits import onnx_model
+from tests.fuzz.test_limits import onnx_model, tflite_model
+from tests.tflite.writer import const, given
+
+CROPPED = 'auto_pad="SAME_UPPER", output_padding=[1099511627776,0]'
 
 
 def run(graph, backend):
@@ -25,8 +28,9 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.parametrize("back
         ("(float[1,68719476736,2,2] x) => (y, i) { y, i = MaxPool<kernel_shape=[2,2]>(x) }", "tensor_bytes"),
         (f"(float[3,{2**63 - 1}] x) => (y) <bool[2] c = {{0,1}}> {{ y = Compress(x, c) }}", "tensor_bytes"),
         (resize("1,1,0.8,0.8", 'mode="cubic", cubic_coeff_a=-3e38, exclude_outside=1'), "cubic_a"),
+        (f"(float[1,1,2,2] x) => (y) <float[1,1,1,1] w = {{1}}> {{ y = ConvTranspose<{CROPPED}>(x, w) }}", "uncropped"),
     ],
-    ids=["table of indices", "more than 2**63 values", "filter that cancels"],
+    ids=["table of indices", "more than 2**63 values", "filter that cancels", "all cropped away"],
 )
 def test_it_is_refused(graph, message, backend):
     with pytest.raises(armlite.ArmliteError, match=message):
@@ -45,3 +49,10 @@ def test_an_axis_that_shrinks_to_nothing_needs_no_filter(backend):
 def test_an_axis_that_is_listed_twice_counts_once(backend):
     graph = "(float[2,3,4] x) => (y) <int64[3] a = {0,-1,-3}> { y = ReduceSum<keepdims=0>(x, a) }"
     assert run(graph, backend).tolist() == [8, 8, 8]
+
+
+def test_segments_can_be_unsigned(backend):
+    x = np.float32([1, 2, 4])
+    network = armlite.load(tflite_model("SEGMENT_SUM", given(x), const(np.uint16([0, 0, 1]))))
+    (sums,) = armlite.optimize(network, [backend]).run(x).values()
+    assert sums.tolist() == [3, 4]

@@ -110,6 +110,8 @@ class TransposeConvolution(Filtering):
     def window(self, inputs: Infos) -> Window:
         sizes, kernel = inputs[0].sizes[1:-1], inputs[1].sizes[1:-1]
         output, pads = zip(*(self._spread(axis, *pair) for axis, pair in enumerate(zip(sizes, kernel))))
+        uncropped = math.prod(size + sum(pad) for size, pad in zip(output, pads))
+        limits.check("tensor_bytes", uncropped * inputs[1].sizes[0], "the uncropped output")
         return Window(sizes, output, kernel, *self.steps(), pads)
 
     def accumulate(self, x: Array, weights: Array, inputs: Infos) -> Array:

@@ -70,7 +70,7 @@ def sparse_to_dense(call: Call) -> Tensor:
 @lowers("SEGMENT_SUM")
 def segment_sum(call: Call) -> Tensor:
     require_indices(call[1].info)
-    return _segments(call, "add", int(call[1].contents.max(initial=-1)) + 1)
+    return _segments(call, "add", int(call[1].contents.astype(np.int64).max(initial=-1)) + 1)
 
 
 @lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_OPS))
