@@ -21,8 +21,12 @@ def derive(recipe: Hashable, sources: Sequence[Array], make: Callable[[], Result
 
     The result must allow weak references, as arrays and most objects do; tuples do not.
     """
-    key = (recipe, *map(_identity, sources))
-    result: Result | None = _results.get(key)
+    # The text tells apart what only compares equal: 0.0 and -0.0, or two kinds of named tuple.
+    key = (recipe, repr(recipe), *map(_identity, sources))
+    try:
+        result: Result | None = _results.get(key)
+    except TypeError:  # a plugin's descriptor with a field that cannot be hashed
+        return make()
     if result is None:
         result = make()
         if isinstance(result, np.ndarray):

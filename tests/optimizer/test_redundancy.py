@@ -159,3 +159,25 @@ def test_random_layers_neither_merge_nor_fold():
     like = n.floats(2)
     n.output(n.sub(*(n.apply(layers.Random(op="normal"), like) for _ in range(2))))
     assert labels(tidy(n)) == ["Random(normal)", "Random(normal)", "Elementwise(sub)"]
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_layers_that_differ_in_the_sign_of_a_zero_stay_apart(constant):
+    n = Sketch((5000,))
+    x = n.floats(5000) if constant else n.x
+    graph = n.tidied(*(n.pad(x, [(1, 0)], value=zero) for zero in (0.0, -0.0)))
+    assert [np.signbit(y[0]) for y in graph.evaluate(np.ones(5000, np.float32))] == [False, True]
+
+
+def test_a_descriptor_that_cannot_be_hashed_folds():
+    class Shift(layers.Descriptor):
+        amounts: list[float]
+
+        def infer(self, inputs):
+            return inputs
+
+        def evaluate(self, arrays, inputs, outputs):
+            return [arrays[0] + sum(self.amounts)]
+
+    n = Sketch((5000,))
+    assert n.becomes(n.add(n.x, n.apply(Shift(amounts=[1, 2]), n.floats(5000)))) == ["Elementwise(add)"]

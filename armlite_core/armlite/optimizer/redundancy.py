@@ -67,7 +67,8 @@ def merge_repeated_layers(graph: Graph) -> Graph:
         except TypeError:  # a plugin's descriptor with a field that cannot be hashed
             return None
         for earlier in alike:
-            if earlier.output_infos == layer.output_infos:
+            # A field of 0.0 equals one of -0.0, but does not print the same.
+            if earlier.output_infos == layer.output_infos and repr(earlier.descriptor) == repr(op):
                 return earlier.outputs
         alike.append(layer)
         return None
