@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from armlite import layers
+from armlite import Tensor, layers
 from armlite.backends import Array, Graph, Layer, derive
 from armlite.layers import Window, numerics
 from armlite_cpu.ir.types import F32, Type
@@ -17,6 +18,7 @@ from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.pictures import laid_flat, window_rows
 from armlite_cpu.lowering.registry import LAYERS
+from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.lowering.weighted import (
     WEIGHTED_TYPES,
     Activations,
@@ -28,6 +30,9 @@ from armlite_cpu.lowering.weighted import (
 )
 from armlite_cpu.program import Chunk, Operation, constant, padded_copy
 from armlite_cpu.targets.taps import IntegerSumTaps, IntegerTaps, SumTaps, Taps
+
+_LONGEST_FLOAT_SUM = 4096
+"""The later terms of a longer one would be rounded away."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +129,10 @@ def _check_pool(layer: Layer) -> str | None:
 def lower_pool(lowering: Lowering, layer: Layer) -> None:
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     assert isinstance(descriptor, layers.Pool2d)
+    sums_floats = descriptor.op == "average" and source.dtype.kind == "f"
+    if sums_floats and min(descriptor.kernel) > 1 and math.prod(descriptor.kernel) > _LONGEST_FLOAT_SUM:
+        lower_as(lowering, layer, partial(_pool_axis_by_axis, descriptor))
+        return
     window, epilogue, floats = (
         laid_flat(descriptor.window([source])),
         Epilogue(lowering, layer),
@@ -150,6 +159,15 @@ def lower_pool(lowering: Lowering, layer: Layer) -> None:
     filters = _interleave(taps, np.zeros((1, 0, channels)), np.full(channels, initial), 0)
     x = Activations(lowering.address(layer.inputs[0]), Type.of(source.dtype), source.zero_point)
     _add_stencil(lowering, epilogue, window, x, filters, padding)
+
+
+def _pool_axis_by_axis(descriptor: layers.Pool2d, graph: Graph, x: Tensor) -> Tensor:
+    window = descriptor.window([x.info])
+    for axis, clamp in enumerate((numerics.NO_CLAMP, descriptor.clamp)):
+        kernel, strides, padding = [1, 1], [1, 1], [(0, 0), (0, 0)]
+        kernel[axis], strides[axis], padding[axis] = window.kernel[axis], window.strides[axis], window.pads[axis]
+        x = graph.apply(descriptor.replace(kernel=kernel, strides=strides, padding=padding, clamp=clamp), x)
+    return x
 
 
 def _add_stencil(

@@ -18,6 +18,7 @@ from armlite_cpu.kernels.recurrent import ACTIVATIONS, Activation, GruWalk, Lstm
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.matmul import plain_dot
 from armlite_cpu.lowering.registry import LAYERS
+from armlite_cpu.lowering.weighted import dynamic_sums_overflow
 from armlite_cpu.program import Address, Chunk, Operation, constant, padded_copy
 
 _VARYING = ("x", "hidden", "cell", "lengths")
@@ -37,6 +38,8 @@ def _check_recurrent(layer: Layer) -> str | None:
         return "it has no steps"
     if any(tensor.value is None for role, tensor in tensors.items() if role not in _VARYING):
         return "its weights are not constants"
+    if dynamic_sums_overflow(layer):
+        return "its sums need 64 bits"
     if "norm" in tensors:
         return "no kernel for layer normalisation inside an LSTM"
     if unknown := {activation.op for activation in _activations(descriptor).values()} - ACTIVATIONS.keys():

@@ -44,7 +44,7 @@ def lower_table(lowering: Lowering, chain: Sequence[Layer]) -> None:
     tensors = [tensor for layer in chain for tensor in layer.inputs + layer.outputs]
     recipe = (
         *(layer.descriptor for layer in chain),
-        *((tensors.index(tensor), tensor.dtype, tensor.info.quantization) for tensor in tensors),
+        *((tensors.index(tensor), tensor is source, tensor.dtype, tensor.info.quantization) for tensor in tensors),
     )
     scalars = [tensor.value for tensor in tensors if tensor.value is not None]
     table = constant(derive(recipe, scalars, lambda: padded_copy(_tabulate(chain, source))), copy=False)

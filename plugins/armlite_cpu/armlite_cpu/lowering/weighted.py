@@ -34,7 +34,17 @@ def check_weighted(layer: Layer) -> str | None:
         return "16-bit activations must be symmetric and requantised"
     if output.quantization and output.dtype.itemsize > 2:
         return f"no kernel for a quantised {output.dtype} output"
-    return None
+    assert isinstance(layer.descriptor, Weighted)
+    return "its sums need 64 bits" if dynamic_sums_overflow(layer, layer.descriptor.channel_axis) else None
+
+
+def dynamic_sums_overflow(layer: Layer, channel_axis: int = 0) -> bool:
+    """Whether some input, quantised over its own range to 255 steps around zero, gives a sum beyond int32."""
+    weights = layer.inputs[1].info
+    if not is_dynamic_range(layer.input_infos) or 255 * 255 * weights.size < weights.sizes[channel_axis] << 31:
+        return False
+    by_channel = np.moveaxis(centred_weights(layer), channel_axis, 0)
+    return any(255 * (int(np.abs(own).sum()) + abs(int(own.sum()))) // 2 >= 2**31 for own in by_channel)
 
 
 @dataclass(frozen=True)
