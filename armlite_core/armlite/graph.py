@@ -384,10 +384,10 @@ def _stored_bytes(array: Array) -> int:
 
 def _is_writable(array: Any) -> bool:
     """Whether the array, or one that it is a view of, can be written to."""
-    while isinstance(array, np.ndarray):
-        if array.flags.writeable:
+    while array is not None:
+        if isinstance(array, bytearray) or (isinstance(array, np.ndarray) and array.flags.writeable):
             return True
-        array = array.base
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
     return False
 
 

@@ -35,7 +35,12 @@ def test_concat_brings_its_parts_to_one_quantisation():
 
 def test_a_constant_is_a_snapshot():
     weights = np.ones(3, np.float32)
-    constants = [Network().constant(array) for array in (weights, np.broadcast_to(weights, (2, 3)))]
+    views = (
+        np.broadcast_to(weights, (2, 3)),
+        np.lib.stride_tricks.sliding_window_view(weights, 2),
+        np.frombuffer(weights.data.toreadonly(), np.float32),
+    )
+    constants = [Network().constant(array) for array in (weights, *views)]
     weights[:] = 0
     assert all(constant.value.all() and not constant.value.flags.writeable for constant in constants)
 
