@@ -263,9 +263,7 @@ class Pointer:
         read, locality, data = (self.code.constant(I32, number) for number in (0, 2, 1))
         self.code.call("llvm.prefetch.p0", None, self, read, locality, data)
 
-    def where(self, flag: Value | bool, otherwise: Pointer) -> Pointer:
-        if isinstance(flag, bool):
-            return self if flag else otherwise
+    def where(self, flag: Value, otherwise: Pointer) -> Pointer:
         return Pointer(self.code, self.type, self.code.assign(f"select {flag}, {self}, {otherwise}"))
 
     @classmethod
