@@ -44,6 +44,12 @@ def test_tiles_with_ragged_edges(core, dtype):
         core.call(guest.match, networks.depthwise(dtype, size, stride, channels=21), options=core.options)
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_narrow_windows_find_the_weights_of_every_block_of_channels(core, width):
+    network = networks.weighted("depthwise_conv2d", "int8", (1, 5, 7, 40), (1, 3, width, 40))
+    core.call(guest.match, network, options=core.options)
+
+
 @pytest.mark.parametrize("weight", [-128, -127, 127])
 def test_the_largest_products_do_not_overflow(core, weight):
     weights, x = np.full((8, 16), weight, np.int8), np.full((4, 16), -128, np.int8)

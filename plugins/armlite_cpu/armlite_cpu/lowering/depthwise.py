@@ -111,6 +111,7 @@ def _interleave(taps: Taps, weights: Array, initial: Array, largest: float) -> F
     by_block = np.pad(weights, ((0, 0), (0, 0), (0, extra))).reshape(height, width, blocks, taps.lanes)
     packed = np.ascontiguousarray(taps.pack(by_block.transpose(2, 0, 1, 3)))
     body = np.frombuffer(packed.tobytes(), np.uint8).reshape(blocks, packed.nbytes // blocks)
+    body = np.pad(body, ((0, 0), (0, -body.shape[1] % (height * taps.lanes))))  # for taps that pack whole columns
     return Filters(taps, padded_copy(np.concatenate([heads, body], axis=1)), body.shape[1] // height, largest)
 
 
