@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from armlite_cpu.kernels.base import ceil_div
 from armlite_cpu.program import Chunk, Operation, Step
 
-_PROGRAM_CYCLES = 120_000
-"""A program shorter than this is over before a second thread would have repaid its keep."""
-_THREAD_CYCLES = 5_000
+_PROGRAM_CYCLES = 80_000
+"""A thread with less of a program than this does not repay its keep."""
+_THREAD_CYCLES = 7_000
 _SHARE_CYCLES = 30_000
 
 
 def usable_threads(operations: Sequence[Operation], threads: int) -> int:
-    return threads if sum(operation.cycles for operation in operations) >= _PROGRAM_CYCLES else 1
+    return max(min(threads, int(sum(operation.cycles for operation in operations) // _PROGRAM_CYCLES)), 1)
 
 
 def schedule(operations: Sequence[Operation], threads: int) -> list[Step]:
