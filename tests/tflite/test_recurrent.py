@@ -5,7 +5,7 @@ import pytest
 
 import armlite
 from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_agrees, compiled
+from tests.tflite.judge import assert_agrees, assert_close, compiled, outputs
 from tests.tflite.recurrent import BATCH, INPUTS, STEPS, UNITS, integer_lstm, lstm_states, lstm_weights, matrix
 from tests.tflite.writer import RELU, RELU6, TANH, Graph, Op, const, given, result, variable, write
 
@@ -42,6 +42,14 @@ def test_lstm_with_another_activation_and_twenty_inputs(activation):
     agrees(Op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [result()], fused_activation_function=activation), "float")
 
 
+def test_a_state_that_starts_from_float16_carries_from_run_to_run():
+    m, states = Maker("float32", 0), lstm_states(())
+    starts = [Op("DEQUANTIZE", [const(m.values(state.shape, -1, 1).astype(np.float16))], [state]) for state in states]
+    inputs = [sequence(m, False), *lstm_weights(m, ())[0], *states]
+    lstm = Op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [result()], fused_activation_function=TANH)
+    assert_agrees(*starts, lstm, runs=3)
+
+
 def test_lstm_with_diagonal_recurrent_weights():
     m = Maker("float32", 0)
     weights, norms = lstm_weights(m, ())
@@ -61,6 +69,18 @@ def test_integer_lstm_gives_the_same_bytes(kind, features, cell_bits):
     op = integer_lstm(kind, features, cell_bits)
     model = assert_agrees(op, runs=4, steps=0)
     assert len(np.unique(next(iter(model.run(op.inputs[0].value).values())))) > 4
+
+
+@pytest.mark.parametrize("backend", ["ref", "cpu"])
+def test_integer_lstm_with_a_cell_finer_than_litert_can_squash(backend):
+    """The converter picks such a scale for a cell that stays under 1/2."""
+    graphs = [Graph.around(integer_lstm("LSTM", (), 15)) for _ in range(2)]
+    graphs[1].operators[0].inputs[19].scale = 2.0**-16
+    for graph in graphs:
+        graph.operators[0].options["cell_clip"] = 0.45
+    coarse, fine = (outputs(graph, backend)[0] for graph in graphs)
+    assert len(np.unique(coarse)) > 4
+    assert_close(fine, coarse, steps=1)
 
 
 @pytest.mark.parametrize("format", ["float32", "quint8"])

@@ -63,9 +63,11 @@ def logistic_table() -> Array:
 
 @functools.cache
 def tanh_table(fraction_bits: int) -> Array:
-    """The same for tanh, from any number of bits of fraction between 9 and 15."""
+    """The same for tanh, from any number of bits of fraction from 9 up. TFLite has none past 15, so those are exact."""
 
     def tanh(x: Array) -> Array:
+        if fraction_bits > 15:
+            return np.asarray(np.rint(np.tanh(x / 2**fraction_bits) * 2**15))
         quotient = _two_over_one_plus(_exp_of_negative(-np.abs(x), fraction_bits - 1))
         return np.asarray(np.sign(x) * saturate(4 * (quotient - (1 << 13))))
 

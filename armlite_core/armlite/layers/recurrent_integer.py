@@ -59,7 +59,7 @@ class IntegerLstm:
                 scaled = scaled and len(zero_points) == 1
             if info.dtype.name not in _TYPES[role] or not scaled or (role not in ("x", "hidden") and any(zero_points)):
                 raise ArmliteError(f"in integers, its {role!r} input cannot be {info}")
-        require(9 <= _fraction_bits(infos["cell"]) <= 15, "the cell's scale must be a power of two, 2**-15 to 2**-9")
+        require(9 <= _fraction_bits(infos["cell"]) <= 30, "the cell's scale must be a power of two, 2**-30 to 2**-9")
         require(layer.has_usual_activations, "in integers, the activations must be logistic and tanh")
         require("norm" not in infos or len(layer.norm_scales) == 4, "layer normalisation needs a scale for each gate")
         inner = layer.unprojected or infos["hidden"]

@@ -31,6 +31,8 @@ class Variable:
 
     name: str
     identity: Hashable
+    is_tensor: bool = False
+    """Operators update such a one in place, without ASSIGN_VARIABLE."""
 
 
 Value = Tensor | Variable
@@ -41,7 +43,7 @@ class Builder:
         self.subgraph, self.graph, self.survey, self.parent = subgraph, graph, survey, parent
         self.values: dict[int, Value] = {}
         self.initial: dict[Variable, Tensor] = {}
-        """The constants that CALL_ONCE has assigned."""
+        """The constants that variables start from, mostly assigned by CALL_ONCE."""
         self.on_entry: dict[Variable, Tensor] = {}
         self.current: dict[Variable, Tensor] = {}
         self.trusts_shapes = False
@@ -92,7 +94,7 @@ class Builder:
             if outer.value is not None and not self.survey.assigns:
                 return outer
             tensor = self.graph.input(f"variable {len(self.on_entry)}", _any_size(outer.info))
-        elif variable in self.initial and not self.survey.assigns:
+        elif variable in self.initial and not (self.survey.assigns or variable.is_tensor):
             return self.initial[variable]  # weights that only another signature changes
         else:
             start = self.initial.get(variable) or self._zeros(info(), variable.name)
@@ -110,7 +112,7 @@ class Builder:
         return self.graph.constant(np.full(info.sizes, info.zero_point, info.dtype), info.quantization)
 
     def _variable(self, stored: StoredTensor) -> Variable:
-        return Variable(stored.name, (self.subgraph.index, stored.index))
+        return Variable(stored.name, (self.subgraph.index, stored.index), is_tensor=True)
 
     def _define(self, operator: StoredOperator, results: Sequence[Value]) -> None:
         require(len(results) == len(operator.outputs), f"it gives {len(results)} outputs, not {len(operator.outputs)}")
@@ -118,6 +120,10 @@ class Builder:
             stored = self.subgraph.tensor(index)
             if index in self.values:
                 raise damaged(f"tensor {stored.name!r} is given a value twice")
+            if stored.is_variable and isinstance(result, Tensor) and result.value is not None:
+                # With float16 weights, an LSTM's first state is dequantised. That happens once, not in each run.
+                self._root().initial[self._variable(stored)] = result
+                continue
             self.values[index] = result
             if isinstance(result, Variable):
                 continue
@@ -189,11 +195,11 @@ class Builder:
         initialiser = Builder(subgraph, Graph(folding="all"), self.survey)
         initialiser.build()
         require(not initialiser.on_entry, "the initialisation reads a variable that it has not assigned")
-        root = self
-        while root.parent:
-            root = root.parent
-        root.initial |= initialiser.current
+        self._root().initial |= initialiser.current
         return []
+
+    def _root(self) -> Builder:
+        return self.parent._root() if self.parent else self
 
     def _if(self, operator: StoredOperator) -> Sequence[Value]:
         require(operator.inputs, "it has no condition")
