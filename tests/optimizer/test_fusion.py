@@ -100,7 +100,7 @@ def test_maximum_and_minimum_with_a_number_are_a_clamp():
 
 
 WEIGHTED = {
-    "Conv2d": lambda n, x, *bias: n.conv2d(x, n.floats(6, 3, 3, 1), *bias, groups=3, padding="same"),
+    "Conv2d": lambda n, x, *bias: n.conv2d(x, n.floats(6, 3, 3, 3), *bias, padding="same"),
     "DepthwiseConv2d": lambda n, x, *bias: n.depthwise_conv2d(x, n.floats(1, 3, 3, 6), *bias, padding="same"),
     "TransposeConv2d": lambda n, x, *bias: n.apply(layers.TransposeConv2d(), x, n.floats(6, 1, 2, 3), *bias),
     "FullyConnected": lambda n, x, *bias: n.fully_connected(x, n.floats(6, 3), *bias),

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from armlite import layers
@@ -119,6 +120,15 @@ def keras_norm(n, x, scaled=True, other=None):
     return n.add(n.mul(other or x, factor), n.sub(n.floats(5), n.mul(centre, factor)))
 
 
+def corrected_norm(n, x, axes=-1, clamp=(0, np.inf)):
+    """What TensorFlow's `moments` and Keras 3 write."""
+    centre = mean(n, x)
+    centred = n.sub(x, centre)
+    error = n.unary("square", mean(n, centred, axes))
+    variance = n.binary("sub", mean(n, n.binary("squared_difference", x, centre)), error, clamp=clamp)
+    return n.mul(centred, n.mul(n.unary("rsqrt", n.add(variance, 0.01)), n.floats(5)))
+
+
 def rms_norm(n, x):
     return n.mul(x, n.binary("div", 1, n.unary("sqrt", n.add(mean(n, n.binary("pow", x, 2)), 0.01))))
 
@@ -132,6 +142,7 @@ def rms_norm(n, x):
         ("layer", difference_norm),
         ("layer", keras_norm),
         ("layer", lambda n, x: keras_norm(n, x, scaled=False)),
+        ("layer", corrected_norm),
         ("rms", rms_norm),
     ],
 )
@@ -150,11 +161,22 @@ def test_a_normalisation_is_recognised_with_its_scale_and_offset(op, spelling, b
         lambda n, x: torch_norm(n, x, spy="variance"),
         lambda n, x: torch_norm(n, x, spy="root"),
         lambda n, x: keras_norm(n, x, other=n.tanh(x)),
+        lambda n, x: corrected_norm(n, x, axes=1),
+        lambda n, x: corrected_norm(n, x, clamp=(3, np.inf)),
     ],
 )
 def test_near_misses_are_not_layer_norms(spelling):
     n = Sketch((2, 5, 5))
     assert "Normalize(layer)" not in n.becomes(spelling(n, n.x))
+
+
+def test_a_layer_norm_that_keras_wrote_as_a_batch_norm_needs_no_transposes():
+    n = Sketch((1, 4, 6, 1))
+    x = n.transpose(n.x, (0, 2, 3, 1))
+    centre = n.mean(x, (0, 1, 2))
+    factor = n.unary("rsqrt", n.add(n.mean(n.binary("squared_difference", x, centre), (0, 1, 2)), 0.01))
+    y = n.add(n.mul(x, factor), n.sub(n.constant(np.zeros(4, np.float32)), n.mul(centre, factor)))
+    assert n.becomes(n.transpose(y, (0, 3, 1, 2))) == ["Normalize(layer)"]
 
 
 def test_a_mean_that_broadcasts_along_another_axis_is_not_a_norm():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 from armlite.graph import Layer
 from armlite.layers import Elementwise, Normalize, Reduce
 from armlite.layers.checks import axis_indices
+from armlite.layers.numerics import NO_CLAMP
 from armlite.optimizer.matching import clamped, either_way, operands, scalar
 from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 from armlite.tensor import Tensor
@@ -46,7 +48,33 @@ def recognise_keras_layer_norm(rewriter: Rewriter, layer: Layer, op: Elementwise
         for x, factor in either_way(operands(rewriter, product, "mul")):
             means = [a for a, b in either_way(operands(rewriter, shift[1], "mul")) if b is factor]
             if means and x.shape == layer.outputs[0].shape and (y := _scaled_norm(rewriter, x, means[0], factor)):
-                return rewriter.apply(op, y, shift[0])
+                is_idle = op.clamp == NO_CLAMP and not shift[0].value.any()
+                return y if is_idle else rewriter.apply(op, y, shift[0])
+    return None
+
+
+@rule(Elementwise)
+def drop_variance_correction(rewriter: Rewriter, layer: Layer, op: Elementwise) -> StandIns:
+    """TensorFlow takes `mean(x - mean(x)) ** 2` off a variance, which is only the rounding of that mean."""
+    if op.op != "sub" or op.clamp not in (NO_CLAMP, (0, math.inf)):
+        return None
+    square = operands(rewriter, layer.inputs[1], "square")
+    error, variance = _mean(rewriter, square[0]) if square else None, _mean(rewriter, layer.inputs[0])
+    if not error or not variance or variance.axes != error.axes or layer.inputs[0].shape != layer.outputs[0].shape:
+        return None
+    centred = operands(rewriter, error.of, "sub", sole=False)
+    if not centred or not _is_mean(rewriter, centred[1], centred[0], error.axes, rewriter.uses(centred[1])):
+        return None
+    return layer.inputs[0] if _is_squared_difference(rewriter, variance.of, *centred) else None
+
+
+@rule(Elementwise)
+def scale_after_normalizing(rewriter: Rewriter, layer: Layer, op: Elementwise) -> StandIns:
+    """`x * (rsqrt(...) * scale)` is `(x * rsqrt(...)) * scale`, the first part of which may be a normalisation."""
+    for x, factor in either_way(layer.inputs) if op.op == "mul" else ():
+        for inverse, scale in either_way(operands(rewriter, factor, "mul")):
+            if scale.value is not None and x.value is None and operands(rewriter, inverse, "rsqrt"):
+                return rewriter.apply(op, rewriter.apply(Elementwise(op="mul"), x, inverse), scale)
     return None
 
 
@@ -72,9 +100,12 @@ def _normalize(op: Literal["layer", "rms"], power: _Mean) -> Normalize:
 
 def _mean(rewriter: Rewriter, tensor: Tensor, uses: int = 1) -> _Mean | None:
     found = rewriter.source(tensor, Reduce, sole=False)
-    if found is None or found[1].op != "mean" or not found[1].keep_dims or rewriter.uses(tensor) != uses:
+    if found is None or found[1].op != "mean" or rewriter.uses(tensor) != uses:
         return None
-    return _Mean(found[0].inputs[0], axis_indices(found[1].axes, tensor.info.rank))
+    x = found[0].inputs[0]
+    axes = axis_indices(found[1].axes, x.info.rank)
+    # Broadcasting puts leading axes back.
+    return _Mean(x, axes) if found[1].keep_dims or set(axes) == set(range(len(axes))) else None
 
 
 def _is_mean(rewriter: Rewriter, tensor: Tensor, of: Tensor, axes: tuple[int, ...], uses: int) -> bool:

@@ -47,10 +47,15 @@ _SIMPLIFYING = (
     movement.keep_reduced_axes,
     movement.transpose_before_padding,
     products.matmul_to_fully_connected,
+    products.groups_to_depthwise,
+    products.swap_factors,
     fusion.bound_to_clamp,
     fusion.fold_clamp,
     activations.recognise_power,
     activations.recognise_rsqrt,
+    norms.drop_variance_correction,
+    norms.scale_after_normalizing,
+    norms.recognise_keras_layer_norm,  # Keras 2 transposes around it, and moving those would scatter its parts
     dynamic_range.separate_integer_bias,
     dynamic_range.recognise_dynamic_range,
 )

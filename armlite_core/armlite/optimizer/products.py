@@ -6,7 +6,7 @@ import math
 
 from armlite.constants import derive
 from armlite.graph import Layer
-from armlite.layers import FullyConnected, MatMul, Reshape, Transpose
+from armlite.layers import Conv2d, DepthwiseConv2d, FullyConnected, MatMul, Reshape, Transpose
 from armlite.optimizer.matching import is_constant
 from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 
@@ -21,6 +21,30 @@ def matmul_to_fully_connected(rewriter: Rewriter, layer: Layer, op: MatMul) -> S
         return None
     weights = rewriter.transpose(rewriter.reshape(b, b.shape[-2:]), (0, 1) if op.transpose_b else (1, 0))
     return rewriter.apply(FullyConnected(), a, weights, like=layer.outputs[0])
+
+
+@rule(Conv2d)
+def groups_to_depthwise(rewriter: Rewriter, layer: Layer, op: Conv2d) -> StandIns:
+    """A group for each input channel, which is how Keras writes ConvNeXt."""
+    x, weights, *bias = layer.inputs
+    if op.groups == 1 or weights.shape[3] != 1 or not is_constant(rewriter, weights):
+        return None
+    depthwise = DepthwiseConv2d(**{name: value for name, value in op if name != "groups"})
+    return rewriter.apply(depthwise, x, rewriter.transpose(weights, (3, 1, 2, 0)), *bias, like=layer.outputs[0])
+
+
+@rule(Transpose)
+def swap_factors(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
+    """A product's transpose is the product of the transposes, the other way round. Keras 2 makes its scores so."""
+    found, rank = rewriter.source(layer.inputs[0], MatMul), len(op.permutation)
+    if found is None or op.permutation != (*range(rank - 2), rank - 1, rank - 2):
+        return None
+    (a, b), product = found[0].inputs, found[1]
+    swapped = MatMul(transpose_a=not product.transpose_b, transpose_b=not product.transpose_a)
+    # The left factor is read along its rows, so this saves a copy only if that needs no transpose of its own.
+    if swapped.transpose_a and not rewriter.source(b, Transpose):
+        return None
+    return rewriter.apply(swapped, b, a, like=layer.outputs[0])
 
 
 @rule(MatMul)
