@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+import math
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -18,10 +19,13 @@ class Softmax(Descriptor):
     """`softmax(beta * x)` along an axis, or its logarithm.
 
     From 8 bits, without `log`: `e = table[max - x]`, `share = float32(2**62 // sum(e))`, and `e` is requantised by
-    `share * multiplier`.
+    `share * multiplier`. With `log` and an 8-bit output too, it is `(x - max) * slope - log(sum(e) / 2**23)` in
+    float32, where the logarithm is its power of two and `LOG_SERIES` for the rest.
     """
 
     rescales = True
+    LOG_SERIES: ClassVar[tuple[float, ...]] = (2 / 11, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
+    """`log(m) / z` as a polynomial in `z * z`, where `z` is `(m - 1) / (m + 1)`."""
 
     axis: int = -1
     beta: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
@@ -36,6 +40,9 @@ class Softmax(Descriptor):
         """The int32 weight of a value that is 0 to 255 steps below the greatest."""
         return np.asarray(np.rint(np.exp(-np.arange(256) * source.scale * self.beta) * 2**23), np.int32)
 
+    def slope(self, source: TensorInfo) -> Array:
+        return numerics.multiplier(source.scale * self.beta)
+
     @staticmethod
     def multiplier(output: TensorInfo) -> Array:
         return numerics.multiplier(2.0**-62 / output.scale)
@@ -44,10 +51,8 @@ class Softmax(Descriptor):
         (x,), (source,), (output,) = arrays, inputs, outputs
         if not x.size:
             return [x.astype(output.dtype)]
-        if numerics.is_8bit(source) and not self.log:
-            weights = self.table(source)[x.max(self.axis, keepdims=True).astype(np.int32) - x]
-            share = (2**62 // weights.sum(self.axis, np.int64, keepdims=True)).astype(np.float32)
-            return [numerics.requantize(weights, share * self.multiplier(output), output)]
+        if self.uses_table(source, output):
+            return [self._by_table(x, source, output)]
         real = numerics.to_real(x, source)
         shifted = (real - real.max(self.axis, keepdims=True)) * self.beta
         weights = np.exp(shifted)
@@ -59,6 +64,21 @@ class Softmax(Descriptor):
             return [numerics.from_real(shifted - np.log1p(rest).astype(weights.dtype), output)]
         total = weights.sum(self.axis, np.float64, keepdims=True).astype(weights.dtype)
         return [numerics.from_real(weights / total, output)]
+
+    def uses_table(self, source: TensorInfo, output: TensorInfo) -> bool:
+        return numerics.is_8bit(source) and (not self.log or numerics.is_8bit(output))
+
+    def _by_table(self, x: Array, source: TensorInfo, output: TensorInfo) -> Array:
+        below = x.max(self.axis, keepdims=True).astype(np.int32) - x
+        weights = self.table(source)[below]
+        total = weights.sum(self.axis, np.int64, keepdims=True)
+        if not self.log:
+            return numerics.requantize(weights, (2**62 // total).astype(np.float32) * self.multiplier(output), output)
+        half, exponent = np.frexp(total.astype(np.float32))
+        z = (2 * half - 1) / (2 * half + 1)
+        series = np.polyval(np.array(self.LOG_SERIES, np.float32), z * z)
+        log = (exponent - 24).astype(np.float32) * math.log(2) + series * z
+        return numerics.from_real(-(below.astype(np.float32) * self.slope(source) + log), output)
 
 
 class Normalize(Descriptor):
@@ -83,6 +103,17 @@ class Normalize(Descriptor):
             require(x.admits(broadcast(x.shape, info.shape)), "the scale and offset must broadcast to the input")
         return [x]
 
+    def rounder(self, source: TensorInfo, output: TensorInfo) -> float:
+        """Between 8-bit tensors, a number that is added to each square and taken off again.
+
+        That rounds the squares to a grid on which their float64 sum is exact, and so the same in any order. The sum
+        of up to 2**21 of the values themselves is exact already.
+        """
+        if not (numerics.is_8bit(source) and numerics.is_8bit(output)):
+            return 0.0
+        count = math.prod(source.sizes[axis] for axis in set(axis_indices(self.axes, source.rank)))
+        return 2.0 ** math.frexp(count * (256 * source.scale) ** 2)[1]
+
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         x, *affine = (numerics.to_real(array, info).astype(np.float64) for array, info in zip(arrays, inputs))
         axes = axis_indices(self.axes, x.ndim)
@@ -90,10 +121,12 @@ class Normalize(Descriptor):
             return [x.astype(outputs[0].dtype)]
         if self.op == "layer":
             x = x - x.mean(axes, keepdims=True)
+        rounder = self.rounder(inputs[0], outputs[0])
+        squares = x * x + rounder - rounder
         if self.op == "l2":
-            x = x / np.maximum(np.sqrt((x * x).sum(axes, keepdims=True)), self.epsilon)
+            x = x / np.maximum(np.sqrt(squares.sum(axes, keepdims=True)), self.epsilon)
         else:
-            x = x / np.sqrt((x * x).mean(axes, keepdims=True) + self.epsilon)
+            x = x / np.sqrt(squares.mean(axes, keepdims=True) + self.epsilon)
         for function, operand in zip((np.multiply, np.add), affine):
             x = function(x, operand)
         return [numerics.from_real(np.asarray(x), outputs[0])]

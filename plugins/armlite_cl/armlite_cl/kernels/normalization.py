@@ -92,6 +92,7 @@ def normalize(job: Job) -> list[Variants]:
     # The reference computes in float64, and only the same gives a quantised output its bytes.
     wide = "double" if output.quantization else "float"
     epsilon = f"({wide})" + (repr(descriptor.epsilon) if output.quantization else real(descriptor.epsilon))
+    rounder = descriptor.rounder(x.info, output)
 
     def body(team: Team) -> None:
         code = team.code
@@ -100,7 +101,8 @@ def normalize(job: Job) -> list[Variants]:
             return f"({wide}){rounding.to_real(code.read(x).load(rows.index(team.row, position)), x.info)}"
 
         def square(position: str) -> str:
-            return "{0} * {0}".format(code.let(wide, f"{value(position)} - {mean}"))
+            product = "{0} * {0}".format(code.let(wide, f"{value(position)} - {mean}"))
+            return f"({product} + {rounder!r} - {rounder!r})" if rounder else product
 
         mean = "0"
         if descriptor.op == "layer":

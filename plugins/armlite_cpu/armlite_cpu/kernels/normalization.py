@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from armlite.layers import Softmax
 from armlite_cpu.ir import functions
 from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.types import F32, F64, I32, I64, U8, Type
@@ -71,9 +73,13 @@ class SoftmaxLines(LineKernel):
 
 @dataclass(frozen=True)
 class TableSoftmaxLines(LineKernel):
-    """The 8-bit softmax. Its own arguments are the table, the float32 multiplier and zero point, and local memory."""
+    """The 8-bit softmax. Its own arguments are the table, three float32, and local memory.
+
+    Those are the multiplier, or the slope for `log`, and the output's zero point and scale.
+    """
 
     sums: Type
+    log: bool
 
     def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
         table, numbers, local = b.pointer(I32), b.pointer(F32), b.pointer(I32)
@@ -86,23 +92,36 @@ class TableSoftmaxLines(LineKernel):
             def weight(position: Value) -> Value:
                 below = (peak - lines.load(source, position)).to(U8)
                 weights = vector([(table + below.lane(lane)).load() for lane in range(width)])
-                lines.staged(local, position).store(weights)
+                lines.staged(local, position).store(below.to(I32) if self.log else weights)
                 return weights.to(self.sums)
 
             total = lines.total(weight, self.sums).to(I64)
-            factor = (total.like(2**62) // total).to(F32) * multiplier
+            term = _log_of_total(total) if self.log else (total.like(2**62) // total).to(F32) * multiplier
             with lines.positions() as position:
-                steps = lines.staged(local, position).load(width).to(F32) * factor
+                steps = lines.staged(local, position).load(width).to(F32)
+                steps = -(steps * multiplier + term) / (numbers + 2).load() if self.log else steps * term
                 lines.at(output, position).store(quantized(steps, zero_point, self.output))
 
         return compute
 
 
+def _log_of_total(total: Value) -> Value:
+    """`log(total / 2**23)`, in the reference's own steps."""
+    bits = total.to(F32).bitcast(I32)
+    mantissa = ((bits & 0x7FFFFF) | 0x3F800000).bitcast(F32)
+    z = (mantissa - 1.0) / (mantissa + 1.0)
+    series = z.like(0.0)
+    for coefficient in Softmax.LOG_SERIES:
+        series = series * (z * z) + coefficient
+    return ((bits >> 23) - (127 + 23)).to(F32) * math.log(2) + series * z
+
+
 @dataclass(frozen=True)
 class NormalizeLines(LineKernel):
-    """Its own arguments are the `Formats`, epsilon as float64, and `operands` float32 vectors: a scale and an offset.
+    """Its own arguments are the `Formats`, epsilon and the layer's `rounder` as float64, and `operands` vectors.
 
-    Those run the way that the lanes do. An 8-bit result takes the reference's own steps, in float64.
+    Those are a float32 scale and offset, and run the way that the lanes do. An 8-bit result takes the reference's own
+    steps, in float64.
     """
 
     op: str
@@ -110,7 +129,8 @@ class NormalizeLines(LineKernel):
 
     def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
         type = F64 if self.output.bits == 8 else F32
-        formats, epsilon = Formats(self, b.pointer(F32)), b.pointer(F64).load().to(type)
+        formats, doubles = Formats(self, b.pointer(F32)), b.pointer(F64)
+        epsilon, rounder = doubles.load().to(type), (doubles + 1).load()
         operands = [b.pointer(F32) for _ in range(self.operands)]
 
         def compute(lines: Lines) -> None:
@@ -119,7 +139,7 @@ class NormalizeLines(LineKernel):
 
             def square(position: Value) -> Value:
                 x = centred(position)
-                return x * x
+                return x * x + rounder - rounder if type == F64 else x * x
 
             count = lines.length.to(type)
             centred = self._centred(b, lines, real, count) if self.op == "layer" else real

@@ -20,6 +20,7 @@ from armlite_cpu.program import Address, constant
 
 _TYPES = ("float32", "int8", "uint8", "int16")
 _MAX_NEIGHBOURS = 32
+_MAX_EXACT_SUM = 1 << 21
 
 
 def _floats(*numbers: float) -> Address:
@@ -32,9 +33,7 @@ def _formats(source: TensorInfo, output: TensorInfo, *more: float) -> Address:
 
 
 def _check_softmax(layer: Layer) -> str | None:
-    descriptor = layer.descriptor
-    assert isinstance(descriptor, layers.Softmax)
-    if numerics.is_8bit(layer.outputs[0].info) and (descriptor.log or not numerics.is_8bit(layer.inputs[0].info)):
+    if numerics.is_8bit(layer.outputs[0].info) and not numerics.is_8bit(layer.inputs[0].info):
         return "its 8-bit result depends on how NumPy rounds exp"
     return None
 
@@ -44,9 +43,10 @@ def lower_softmax(lowering: Lowering, layer: Layer) -> None:
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     assert isinstance(descriptor, layers.Softmax)
     extent, lanes = extent_along(layer.inputs[0], descriptor.axis), lowering.target.lanes
-    if numerics.is_8bit(source) and not descriptor.log:
-        by_table = partial(TableSoftmaxLines, sums=I32 if extent.length < 256 else I64)
-        arguments = constant(descriptor.table(source)), _floats(float(descriptor.multiplier(output)), output.zero_point)
+    if descriptor.uses_table(source, output):
+        by_table = partial(TableSoftmaxLines, sums=I32 if extent.length < 256 else I64, log=descriptor.log)
+        factor = descriptor.slope(source) if descriptor.log else descriptor.multiplier(output)
+        arguments = constant(descriptor.table(source)), _floats(float(factor), output.zero_point, output.scale)
         work = LineWork("softmax", extent, by_table, arguments, lanes, 3, short=lanes, staged=extent.length)
     else:
         kernel, formats = partial(SoftmaxLines, log=descriptor.log), _formats(source, output, descriptor.beta)
@@ -77,7 +77,10 @@ def _check_normalize(layer: Layer) -> str | None:
         return None
     if any(tensor.dtype == np.float64 for tensor in layer.inputs) or not layer.outputs[0].info.size:
         return "no kernel for a float64 operand or an empty input"
-    return None if _lane_shape(layer) else "only float32 has a kernel for these axes and operands"
+    if (found := _lane_shape(layer)) is None:
+        return "only float32 has a kernel for these axes and operands"
+    is_exact = found[0].length <= _MAX_EXACT_SUM or not numerics.is_8bit(layer.outputs[0].info)
+    return None if is_exact else "its 8-bit result would depend on the order of so long a sum"
 
 
 @LAYERS.register(layers.Normalize, dtypes=_TYPES, check=_check_normalize)
@@ -95,7 +98,8 @@ def lower_normalize(lowering: Lowering, layer: Layer) -> None:
         real = numerics.to_real(operand.value, operand.info)
         return constant(np.broadcast_to(real, np.broadcast_shapes(real.shape, shape)))
 
-    arguments = _formats(source, output), constant(np.array([descriptor.epsilon])), *map(spread, layer.inputs[1:])
+    doubles = constant(np.array([descriptor.epsilon, descriptor.rounder(source, output)]))
+    arguments = _formats(source, output), doubles, *map(spread, layer.inputs[1:])
     kernel = partial(NormalizeLines, op=descriptor.op, operands=len(layer.inputs) - 1)
     lanes = lowering.target.lanes * (1 if numerics.is_8bit(output) else 4)
     add_lines(lowering, layer, LineWork("normalize", extent, kernel, arguments, lanes, 16 / lanes))
