@@ -119,3 +119,14 @@ def test_layers_over_a_single_column_agree_with_the_reference(dtype):
     x = net.depthwise(net.depthwise(x, (13, 1)), (3, 1), dilations=(2, 1))
     net.output(net.average_pool(x, (3, 1), padding="same"))
     assert_matches_reference(net, BEST, threads=2, guarded=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("kernel", "strides", "dilations"), [(1, (2, 2), (1, 1)), (2, (3, 4), (1, 2))])
+def test_a_transposed_convolution_gives_its_bias_where_no_tap_falls(dtype, kernel, strides, dilations):
+    net = Net(dtype)
+    x = net.picture(2, 4, 5, 3)
+    layer = armlite.layers.TransposeConv2d(strides=strides, dilations=dilations, padding="same", clamp=(-0.1, 1))
+    y = net.conv(x, 7, kernel)
+    net.output(net.apply(layer, *net.producer(y).inputs, output=y.info.replace(ranked=False)))
+    assert_matches_reference(net, BEST, threads=2, guarded=True)

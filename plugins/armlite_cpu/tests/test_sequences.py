@@ -80,6 +80,13 @@ def test_fourier_transforms(shape, dtype, fields, target):
     agrees(net, layers.Fft(**fields), [net.input("x", shape, dtype)], target)
 
 
+def test_soft_suppression(target):
+    net = Net()
+    feeds = {"boxes": net.rng.random((2, 70, 4), np.float32), "scores": net.rng.random((2, 3, 70), np.float32)}
+    layer = layers.NonMaxSuppression(limit=40, iou_threshold=0.8, score_threshold=0.4, sigma=0.3)
+    agrees(net, layer, [net.input(name, array.shape) for name, array in feeds.items()], target, feeds)
+
+
 @pytest.mark.parametrize("inclusive", [False, True])
 def test_suppression_with_equal_scores_and_overlaps_on_the_threshold(inclusive, target):
     net = Net()

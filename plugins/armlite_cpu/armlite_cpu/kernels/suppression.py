@@ -6,23 +6,29 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from armlite_cpu.ir import functions
 from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.types import F32, I32, I64, Type
 from armlite_cpu.ir.values import Pointer, Value
 from armlite_cpu.kernels.base import Kernel, round_up
 from armlite_cpu.targets.base import Target
 
+Judge = Callable[[Value, Value, Value], tuple[Value, Value]]
+"""From a position, the indices there and their scores: which of the boxes stay, and their new scores."""
+
 
 @dataclass(frozen=True)
 class Contest:
     """Boxes `[4, count]` compete within each of several rows of scores. A box that is out scores minus infinity.
 
-    `thresholds` points at the score to exceed and the overlap not to exceed.
+    `thresholds` points at the score to exceed and the overlap not to exceed. If it is `soft`, a third number follows:
+    each pick multiplies the other scores by `exp(number * overlap**2)`.
     """
 
     count: int
     rows: int
     lanes: int
+    soft: bool = False
 
     @property
     def pitch(self) -> int:
@@ -47,8 +53,8 @@ class Contest:
         bests = work + self.rows * self.pitch
         leaders, tallies = (bests + self.rows).cast(I32), (bests + 2 * self.rows).cast(I32)
 
-        def sweep(row: Value, source: Pointer, stays: Callable[[Value, Value, Value], Value]) -> None:
-            best, leader = self._sweep(b, source, work + row * self.pitch, stays)
+        def sweep(row: Value, source: Pointer, judge: Judge) -> None:
+            best, leader = self._sweep(b, source, work + row * self.pitch, judge)
             (bests + row).store(best)
             (leaders + row).store(leader)
 
@@ -56,7 +62,7 @@ class Contest:
             sweep(
                 row,
                 scores + row * self.count,
-                lambda _, index, score: (index < self.count) & (score > thresholds.load()),
+                lambda _, index, score: ((index < self.count) & (score > thresholds.load()), score),
             )
             (tallies + row).store(0)
         picked = b.variable(0)
@@ -69,19 +75,21 @@ class Contest:
             (tallies + row).store(tally)
             corners = [(boxes + side * self.count + box).broadcast(self.lanes) for side in range(4)]
 
-            def stays(at: Value, index: Value, _: Value) -> Value:
-                others = [(boxes + side * self.count + at).load(self.lanes) for side in range(4)]
-                return ~(_overlap(corners, others) > (thresholds + 1).load()) & index.differs(box)
+            def judge(at: Value, index: Value, old: Value) -> tuple[Value, Value]:
+                overlap = _overlap(corners, [(boxes + side * self.count + at).load(self.lanes) for side in range(4)])
+                stays = ~(overlap > (thresholds + 1).load()) & index.differs(box)
+                if not self.soft:
+                    return stays, old
+                new = old * functions.exp_of_negative(overlap * (thresholds + 2).load() * overlap)
+                return stays & (new > thresholds.load()), new
 
-            sweep(row, work + row * self.pitch, stays)
+            sweep(row, work + row * self.pitch, judge)
             with b.when(tally.to(I64) >= row_limit):
                 (bests + row).store(-math.inf)
         return picked.value
 
-    def _sweep(
-        self, b: Builder, source: Pointer, output: Pointer, stays: Callable[[Value, Value, Value], Value]
-    ) -> tuple[Value, Value]:
-        """Keep the scores for which `stays(position, indices, scores)`. Gives the greatest and its first index."""
+    def _sweep(self, b: Builder, source: Pointer, output: Pointer, judge: Judge) -> tuple[Value, Value]:
+        """Store the scores that stay. Gives the greatest and its first index."""
         best = b.variable(b.constant(F32.times(self.lanes), -math.inf))
         leader = b.variable(b.constant(I32.times(self.lanes), 0))
         with b.loop(0, self.pitch, self.lanes) as at:
@@ -89,7 +97,8 @@ class Contest:
                 b.constant(I32.times(self.lanes), range(self.lanes)) + at.to(I32),
                 (source + at).load(self.lanes),
             )
-            score = stays(at, index, score).select(score, -math.inf)
+            stays, score = judge(at, index, score)
+            score = stays.select(score, -math.inf)
             (output + at).store(score)
             leader.value, best.value = (score > best.value).select(index, leader.value), best.value.max(score)
         greatest = best.value.fold(Value.max)

@@ -23,7 +23,7 @@ def _check(layer: Layer) -> str | None:
     if any(tensor.dtype not in _TYPES or not tensor.info.size for tensor in layer.inputs):
         return "an input is empty, or of a type that has no kernel"
     if isinstance(descriptor, layers.NonMaxSuppression):
-        return "no kernel for soft suppression" if descriptor.sigma else None
+        return None
     assert isinstance(descriptor, layers.DetectionPostProcess)
     several = descriptor.classes_per_detection > 1 and not descriptor.per_class
     return "no kernel for several classes in one detection" if several else None
@@ -38,11 +38,14 @@ def _prepare(lowering: Lowering, layer: Layer, build: Callable[..., tuple[Tensor
     return lowering.inline(layer, graph, [lowering.address(t) for t in layer.inputs if t.value is None])
 
 
-def _thresholds(score: float, overlap: float, *, score_counts: bool = False, overlap_counts: bool = False) -> Address:
+def _thresholds(
+    score: float, overlap: float, decay: float = 0, *, score_counts: bool = False, overlap_counts: bool = False
+) -> Address:
     """Each is to be exceeded, so one that itself counts becomes the float just below."""
     with np.errstate(over="ignore"):
-        values = np.array([score, overlap], np.float32)
-        return constant(np.where([score_counts, overlap_counts], np.nextafter(values, np.float32(-np.inf)), values))
+        values = np.array([score, overlap, decay], np.float32)
+        lowered = np.nextafter(values, np.float32(-np.inf))
+    return constant(np.where([score_counts, overlap_counts, False], lowered, values))
 
 
 def _cycles(contest: Contest, picks: int) -> float:
@@ -64,8 +67,11 @@ def lower_suppression(lowering: Lowering, layer: Layer) -> None:
         return graph.apply(layers.Concat(axis=1), *(graph.apply(end, *corners) for end in ends)), scores
 
     batch, classes, count = layer.inputs[1].info.sizes
-    contest, limit = Contest(count, 1, lowering.target.lanes), descriptor.limit
-    thresholds = _thresholds(descriptor.score_threshold, descriptor.iou_threshold, overlap_counts=descriptor.inclusive)
+    contest, limit = Contest(count, 1, lowering.target.lanes, soft=descriptor.sigma > 0), descriptor.limit
+    decay = -0.5 / descriptor.sigma if contest.soft else 0
+    thresholds = _thresholds(
+        descriptor.score_threshold, descriptor.iou_threshold, decay, overlap_counts=descriptor.inclusive
+    )
     inputs, outputs = _prepare(lowering, layer, ordered), [*map(lowering.address, layer.outputs)]
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:

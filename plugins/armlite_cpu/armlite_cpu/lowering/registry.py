@@ -12,6 +12,7 @@ from armlite.layers import Descriptor
 FAMILIES = (
     *("convolution", "depthwise", "elementwise", "views", "reduction", "normalization", "movement", "resize"),
     *("matmul", "gather", "transposed", "recurrent", "control", "detection", "fft", "ordering", "composites"),
+    "dynamic",
 )
 """The modules that register layers, commonest first. To start quickly, each is imported only if it has to be."""
 

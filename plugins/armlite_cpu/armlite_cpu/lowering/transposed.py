@@ -27,6 +27,7 @@ from armlite_cpu.program import Address
 Transposed = layers.TransposeConv2d | layers.TransposeConv3d
 
 _MAX_CONVOLUTIONS = 64
+_MAX_STRIDE = 1 << 16
 
 
 class _Phases(NamedTuple):
@@ -64,6 +65,9 @@ def _phases(window: Window, axis: int) -> list[_Phases]:
     found, first = [], 0
     for distances, same in itertools.groupby(by_phase, lambda taps: [tap * dilation // stride for tap in taps]):
         taps = tuple(map(tuple, same))
+        if not distances:  # no tap falls on these phases
+            first += len(taps)
+            continue
         start, last = (cropped - first - len(taps)) // stride + 1, (cropped + size - 1 - first) // stride
         start = min(start, distances[0])
         pads = distances[0] - start, max(last - distances[-1] - (window.input[axis] - 1), start - last, 0)
@@ -76,9 +80,8 @@ def _phases(window: Window, axis: int) -> list[_Phases]:
 def _check(layer: Layer) -> str | None:
     assert isinstance(layer.descriptor, Transposed)
     window = layer.descriptor.window(layer.input_infos)
-    for kernel, stride, dilation in zip(window.kernel, window.strides, window.dilations):
-        if kernel < stride or math.gcd(stride, dilation) > 1:
-            return "its taps leave gaps in the output"
+    if max(window.strides) > _MAX_STRIDE:
+        return f"its stride is over {_MAX_STRIDE}"
     if math.prod(len(_phases(window, axis)) for axis in range(len(window.kernel))) > _MAX_CONVOLUTIONS:
         return "its dilation makes too many different sums"
     return check_weighted(layer)
@@ -101,10 +104,25 @@ def lower_transposed(lowering: Lowering, layer: Layer) -> None:
         )
         operands = _operands(graph, layer, part, descriptor.groups)
         graph.output(graph.apply(convolution, source, *operands, output=result.info.replace(ranked=False)), str(number))
+    if sum(math.prod(len(phases.taps) for phases in part) for part in parts) < math.prod(window.strides):
+        _fill_with_bias(lowering, layer)
     copies: list[Copy] = []
     for part, sums, address in zip(parts, graph.results, lowering.inline(layer, graph, [lowering.address(x)])):
         copies += _spread(part, sums, address, result, lowering.address(result), descriptor.groups)
     add_copies(lowering, layer, "depth to space", copies)
+
+
+def _fill_with_bias(lowering: Lowering, layer: Layer) -> None:
+    """Set every pixel to what the layer gives where no tap falls."""
+    (x, weights, *bias), (result,), descriptor = layer.inputs, layer.outputs, layer.descriptor
+    assert isinstance(descriptor, Transposed)
+    graph, channels, itemsize = Graph(folding="all"), result.info.sizes[-1], result.dtype.itemsize
+    zero = graph.constant(np.full(1, x.info.zero_point, x.dtype), x.info.quantization)
+    column = graph.constant(np.zeros((channels, 1), weights.dtype), weights.info.quantization)
+    empty_sum = layers.FullyConnected(clamp=descriptor.clamp)
+    pixel = graph.apply(empty_sum, zero, column, *bias, output=result.info.replace(ranked=False))
+    axes = Axis(result.info.size // channels, 0, channels * itemsize), Axis(channels, itemsize, itemsize)
+    add_copies(lowering, layer, "fill", [Copy(lowering.address(pixel), lowering.address(result), axes, itemsize)])
 
 
 def _operands(graph: Graph, layer: Layer, part: Sequence[_Phases], groups: int) -> list[Tensor]:
