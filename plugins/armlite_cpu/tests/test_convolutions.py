@@ -130,3 +130,14 @@ def test_a_transposed_convolution_gives_its_bias_where_no_tap_falls(dtype, kerne
     y = net.conv(x, 7, kernel)
     net.output(net.apply(layer, *net.producer(y).inputs, output=y.info.replace(ranked=False)))
     assert_matches_reference(net, BEST, threads=2, guarded=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("channels", "made", "options"), [(36, 18, {"strides": (2, 1)}), (27, 9, {"dilations": (1, 2), "padding": "valid"})]
+)
+def test_narrow_groups_run_as_a_depthwise_convolution(dtype, channels, made, options):
+    net, backend = Net(dtype), backend_for(Avx2 if Avx2 in NATIVE else NATIVE[-1])
+    net.output(net.conv(net.picture(2, 8, 7, channels), made, (3, 2), groups=9, **options))
+    assert "stencil" in kernels(net, backend)[0]
+    assert_matches_reference(net, backend, threads=2, guarded=True)

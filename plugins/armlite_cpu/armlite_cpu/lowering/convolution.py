@@ -15,6 +15,7 @@ from armlite_cpu.kernels.patches import Patches
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.grid import grid_operation
+from armlite_cpu.lowering.groups import has_narrow_groups, lower_narrow_groups
 from armlite_cpu.lowering.matrices import finish_product, multiplies_bytes, pack_layer
 from armlite_cpu.lowering.pictures import laid_flat, pixelwise_rows, window_rows
 from armlite_cpu.lowering.product import Product
@@ -32,6 +33,9 @@ from armlite_cpu.program import Chunk, Operation, constant
 
 @LAYERS.register(layers.FullyConnected, layers.Conv2d, layers.Conv3d, dtypes=WEIGHTED_TYPES, check=check_weighted)
 def lower_convolution(lowering: Lowering, layer: Layer) -> None:
+    if has_narrow_groups(lowering, layer):
+        lower_narrow_groups(lowering, layer)
+        return
     descriptor, count = layer.descriptor, math.prod(layer.outputs[0].info.sizes[:-1])
     window, groups = None, 1
     if isinstance(descriptor, layers.Conv2d | layers.Conv3d):
