@@ -80,6 +80,7 @@ def median_seconds(runners: list[Runner], image: np.ndarray) -> list[float]:
     """The runners take turns, so that a drift in clocks or load touches them alike."""
     rounds: list[list[float]] = [[] for _ in runners]
     for _ in range(ROUNDS):
+        time.sleep(0.3)  # PyTorch comes last, and its idle threads spin for a while
         for run, medians in zip(runners, rounds):
             times, end = [], time.perf_counter() + SECONDS_PER_TURN
             while len(times) < 5 or time.perf_counter() < end:

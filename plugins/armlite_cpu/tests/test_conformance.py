@@ -1,13 +1,28 @@
 """Seeded property tests of every target against the reference, with each buffer between guard pages."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from armlite.backends import HOST
 from armlite.testing import CASE_TYPES, check_backend
+from armlite.testing.buffers import HostBuffers
+from armlite_cpu import program
 from armlite_cpu.lowering.registry import LAYERS
 from plugins.armlite_cpu.tests.support import NATIVE, WideStandIn, backend_for
 
 REGISTERED = {kind.__name__ for kind in LAYERS.types}
 TYPES = [name for name in CASE_TYPES if name in REGISTERED or name.islower()]
+
+
+@pytest.fixture(autouse=True)
+def guarded_constants(monkeypatch):
+    """The kit guards what a workload is bound to. This guards its weights and tables too."""
+
+    def allocate(nbytes):
+        return HostBuffers(HOST, [], nbytes, guard="after").scratch
+
+    monkeypatch.setattr(program, "HOST", SimpleNamespace(allocate=allocate))
 
 
 @pytest.mark.parametrize("name", TYPES)
