@@ -271,7 +271,8 @@ class Graph:
         """Add the layers of `body`, fed from `sources` and inferred afresh, and return its results."""
         copies = dict(zip(body.sources, sources, strict=True))
         for layer in body.layers:
-            inputs, count = [copies.get(tensor, tensor) for tensor in layer.inputs], len(self.layers)
+            inputs = [copies.get(tensor, tensor) for tensor in layer.inputs]
+            count = len(self.layers)
             types = [t.info.replace(ranked=False) for t in layer.outputs] if _declares(layer) else None
             results = self.apply_all(layer.descriptor, *inputs, name=layer.name, outputs=types)
             added = self.layers[count:]

@@ -54,7 +54,8 @@ class Quantization(Frozen):
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> None:
         try:
             with np.errstate(all="ignore"):  # files hold float32, and equal scales must compare equal
-                scales, zeros = np.asarray(scale, np.float32).ravel().tolist(), np.ravel(zero_point).tolist()
+                scales = np.asarray(scale, np.float32).ravel().tolist()
+                zeros = np.ravel(zero_point).tolist()
         except (TypeError, ValueError):
             raise ArmliteError("invalid Quantization: scale and zero_point must be numbers") from None
         zeros = zeros * len(scales) if len(zeros) == 1 else zeros

@@ -62,7 +62,8 @@ def command(
     A picture is turned upright and resized. 8-bit inputs get its pixels, and float inputs get them from -1 to 1,
     unless --mean or --std says otherwise.
     """
-    model, known = request.optimize(), tensors_by_name(request.network)
+    model = request.optimize()
+    known = tensors_by_name(request.network)
     names_for = cache(partial(read_labels, labels)) if labels else None
     runs, kept = [], {}
     for title, inputs in _inputs(request, model, seed, show_progress=as_json):

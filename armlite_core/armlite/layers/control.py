@@ -134,7 +134,8 @@ class While(ControlFlow):
     def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
         self.infer([tensor.info for tensor in inputs])
         count = self.carried
-        carried, declared = [tensor.info for tensor in inputs[:count]], [t.info for t in self.body.sources]
+        carried = [tensor.info for tensor in inputs[:count]]
+        declared = [t.info for t in self.body.sources]
         # Assume that shapes hold from turn to turn, and give that up for each value that proves otherwise.
         while True:
             known: list[TensorInfo | Tensor] = [*carried, *inputs[count:]]

@@ -58,7 +58,8 @@ class NonMaxSuppression(Descriptor):
         boxes, scores = map(numerics.to_real, arrays, inputs)
         corners = boxes[..., :2], boxes[..., 2:]
         boxes = np.concatenate([np.minimum(*corners), np.maximum(*corners)], axis=-1)
-        indices, kept = np.full(outputs[0].sizes, -1, np.int32), np.zeros(outputs[1].sizes, outputs[1].dtype)
+        indices = np.full(outputs[0].sizes, -1, np.int32)
+        kept = np.zeros(outputs[1].sizes, outputs[1].dtype)
         for batch, kind in np.ndindex(scores.shape[:2]):
             for rank, pick in enumerate(self.picks(boxes[batch], scores[batch, kind])):
                 indices[batch, kind, rank], kept[batch, kind, rank] = pick
@@ -127,7 +128,9 @@ class DetectionPostProcess(Descriptor):
             for rank, (anchor, kinds) in enumerate(found):
                 start = rank * (1 if self.per_class else self.classes_per_detection)
                 places = batch, slice(start, start + len(kinds))
-                boxes[places], classes[places], kept[places] = decoded[anchor], kinds, table[anchor, kinds]
+                boxes[places] = decoded[anchor]
+                classes[places] = kinds
+                kept[places] = table[anchor, kinds]
         return results
 
     def _decode(self, encodings: Array, anchors: Array) -> Array:

@@ -28,7 +28,8 @@ class Reshape(Descriptor):
     def infer(self, inputs: Infos) -> Infos:
         (x,) = inputs
         require(self.shape.count(-1) <= 1, f"only one size of {self.shape} may be -1")
-        total, fixed = product(x.shape), product([size for size in self.shape if size != -1]) or 0
+        total = product(x.shape)
+        fixed = product([size for size in self.shape if size != -1]) or 0
         if total is not None and (not fixed or total % fixed if -1 in self.shape else total != fixed):
             raise ArmliteError(f"cannot reshape {x.shape}, which holds {total} values, to {self.shape}")
         rest = None if total is None else total // (fixed or 1)

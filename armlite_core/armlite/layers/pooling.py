@@ -60,7 +60,10 @@ class Pooling(Sliding):
         return numerics.multiplier(inputs[0].scale / output.scale / self.counts(inputs))
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
-        (x,), (source,), (output,), window = arrays, inputs, outputs, self.window(inputs)
+        (x,) = arrays
+        (source,) = inputs
+        (output,) = outputs
+        window = self.window(inputs)
         if self.op == "max":
             lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
             peak = functools.reduce(np.maximum, (seen for _, seen in window.taps(x, lowest)))

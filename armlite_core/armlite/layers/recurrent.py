@@ -114,7 +114,8 @@ class Recurrent(Descriptor):
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         infos = self.named(inputs)
         values = {role: a.astype(np.float32) if a.dtype == np.float16 else a for role, a in self.named(arrays).items()}
-        step, states = self.stepper(values, infos), [values[role] for role in self.roles[4:]]
+        step = self.stepper(values, infos)
+        states = [values[role] for role in self.roles[4:]]
         x = values["x"] if self.time_major else values["x"].swapaxes(0, 1)
         lengths = values.get("lengths", np.full(x.shape[1], len(x)))
         require(((lengths >= 0) & (lengths <= len(x))).all(), f"a sequence length is not within 0 to {len(x)}")
@@ -138,7 +139,8 @@ class Recurrent(Descriptor):
         """The function `rows @ matrix.T`."""
         if not info.quantization:
             return lambda rows: rows @ matrix.T
-        centred, scales = numerics.centred(matrix, info).astype(np.float64).T, numerics.parameters(info)[0].ravel()
+        centred = numerics.centred(matrix, info).astype(np.float64).T
+        scales = numerics.parameters(info)[0].ravel()
 
         def hybrid(rows: Array) -> Array:
             steps, scale = quantize_dynamically(rows, (1,), self.dynamic)
@@ -193,7 +195,8 @@ class Gru(Recurrent):
             return np.split(from_state(h) + arrays.get("recurrent_bias", 0), 3, axis=1)
 
         def step(x: Array, h: Array) -> list[Array]:
-            fed, back = np.split(from_input(x) + arrays["bias"], 3, axis=1), recurrent(h)
+            fed = np.split(from_input(x) + arrays["bias"], 3, axis=1)
+            back = recurrent(h)
             update, reset = (self.gate_activation(_bounded(fed[gate] + back[gate], self.clip)) for gate in (0, 1))
             memory = reset * back[2] if self.linear_before_reset else recurrent(reset * h)[2]
             return [(1 - update) * self.activation(_bounded(fed[2] + memory, self.clip)) + update * h]

@@ -62,6 +62,7 @@ class RoiAlign(Descriptor):
         samples = self.samples or max(math.ceil(np.float32(min(step, 2.0**60))), 0)
         limits.check("tensor_bytes", cells * samples * 16, "the samples of a box")
         positions = start + step * (np.arange(cells)[:, None] + (np.arange(samples) + 0.5) / max(samples, 1))
-        near, inside = (positions >= -1) & (positions <= size), np.clip(positions, 0, size - 1)
+        near = (positions >= -1) & (positions <= size)
+        inside = np.clip(positions, 0, size - 1)
         pixels = np.concatenate([np.floor(inside), np.ceil(inside)], axis=1).astype(np.int64)
         return pixels, np.concatenate([(1 - inside % 1) * near, inside % 1 * near], axis=1)

@@ -93,7 +93,9 @@ class Resize(Descriptor):
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         if not outputs[0].size:
             return [np.empty(outputs[0].sizes, outputs[0].dtype)]
-        x, axes, fixed = arrays[0], self.moved_axes(inputs[0]), self.is_fixed_point(inputs[0])
+        x = arrays[0]
+        axes = self.moved_axes(inputs[0])
+        fixed = self.is_fixed_point(inputs[0])
         for axis in sorted(axes, key=lambda axis: outputs[0].sizes[axis] - arrays[0].shape[axis]):
             indices, weights = (self.integer_taps if fixed else self.taps)(axis, x.shape[axis])
             if self.op == "nearest":

@@ -75,7 +75,8 @@ class ScatterElements(Scatter):
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         x, indices, updates = arrays
-        positions, result = element_positions(x, indices, self.axis), x.flatten()
+        positions = element_positions(x, indices, self.axis)
+        result = x.flatten()
         if indices.size:
             self.write(result, np.ravel(np.ravel_multi_index(positions, x.shape)), updates.ravel())
         return [result.reshape(x.shape)]

@@ -46,7 +46,8 @@ class Window:
         """For each output position along an axis, how many of its taps fall on the input."""
         before, after = self.pads[axis]
         low, high = (-before, self.input[axis] + after) if padding_counts else (0, self.input[axis])
-        starts, dilation = np.arange(self.output[axis]) * self.strides[axis] - before, self.dilations[axis]
+        starts = np.arange(self.output[axis]) * self.strides[axis] - before
+        dilation = self.dilations[axis]
         first, last = (np.clip(-((starts - edge) // dilation), 0, self.kernel[axis]) for edge in (low, high))
         return np.asarray(last - first)
 
@@ -66,7 +67,8 @@ class Sliding(Descriptor):
 
     def steps(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The strides and the dilations, one for each spatial axis."""
-        strides, dilations = self.strides or (1,) * self.dimensions, self.dilations or (1,) * self.dimensions
+        strides = self.strides or (1,) * self.dimensions
+        dilations = self.dilations or (1,) * self.dimensions
         lengths = {
             len(strides),
             len(dilations),

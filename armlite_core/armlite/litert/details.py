@@ -17,7 +17,8 @@ _HANDLES = ("resource", "variant")
 def tensor_details(stored: StoredTensor, shape: Sequence[int]) -> dict[str, Any]:
     table = stored.table
     quantization = table["quantization"]
-    scales, zero_points = quantization["scale"].astype(np.float32), quantization["zero_point"].astype(np.int32)
+    scales = quantization["scale"].astype(np.float32)
+    zero_points = quantization["zero_point"].astype(np.int32)
     return {
         "name": table["name"],
         "index": stored.index,

@@ -80,7 +80,8 @@ class Interpreter:
                 raise BadValue(f"{repr(str(path)) if path else 'model_content'} {what}")
             self._file = ModelFile(data)
             self._main = self._session(0)
-            self._input_indices, self._output_indices = self._main.subgraph.inputs, self._main.subgraph.outputs
+            self._input_indices = self._main.subgraph.inputs
+            self._output_indices = self._main.subgraph.outputs
 
     def allocate_tensors(self) -> None:
         self._main.allocate()
@@ -172,7 +173,8 @@ class SignatureRunner:
     """Call it with the signature's inputs by name. It follows their shapes, and gives the outputs by name."""
 
     def __init__(self, signature: Signature, session: Session, invoke: Callable[[Session], None]) -> None:
-        self._inputs, self._outputs = dict(sorted(signature.inputs.items())), dict(sorted(signature.outputs.items()))
+        self._inputs = dict(sorted(signature.inputs.items()))
+        self._outputs = dict(sorted(signature.outputs.items()))
         self._session, self._invoke = session, invoke
 
     def __call__(self, /, **inputs: Any) -> dict[str, Array]:

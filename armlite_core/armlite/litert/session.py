@@ -25,7 +25,9 @@ Sizes = tuple[int, ...]
 
 class Session:
     def __init__(self, file: ModelFile, index: int, optimize: Callable[[Graph], Model], keep_all: bool) -> None:
-        self.subgraph, self._optimize, self._keep_all = file.subgraph(index), optimize, keep_all
+        self.subgraph = file.subgraph(index)
+        self._optimize = optimize
+        self._keep_all = keep_all
         self._signature = next((key for key, one in file.signatures.items() if one.subgraph == index), None)
         self._requested: dict[int, Sizes] = {}
         """The inputs that were resized."""
@@ -42,7 +44,8 @@ class Session:
             return tensor_details(stored, self._shape(stored.index))
 
     def resize(self, index: Any, shape: Any, strict: bool = False) -> None:
-        stored, sizes = self._stored(index), tuple(int(size) for size in np.ravel(shape))
+        stored = self._stored(index)
+        sizes = tuple(int(size) for size in np.ravel(shape))
         if stored.index not in self.subgraph.inputs:
             raise BadValue(f"tensor {stored.index} is not an input; only inputs can be resized")
         if min(sizes, default=0) < 0:
@@ -126,7 +129,8 @@ class Session:
             if self._keep_all:
                 outputs |= {tensor.index: tensor for tensor in _made(network) if tensor.index is not None}
             network.outputs = {str(index): tensor for index, tensor in outputs.items()}
-            self._built, self._outputs = (forced, network, self._optimize(network)), list(outputs)
+            self._built = (forced, network, self._optimize(network))
+            self._outputs = list(outputs)
         return self._built[1]
 
     def _shape(self, index: int) -> Sizes:

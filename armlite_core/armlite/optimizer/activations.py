@@ -127,7 +127,8 @@ def _gate(rewriter: Rewriter, gate: Affine, x: Tensor) -> _Gated | None:
 
 
 def _is_polynomial(rewriter: Rewriter, tensor: Tensor, x: Tensor, wanted: ArrayLike) -> bool:
-    found, coefficients = _polynomial(rewriter, tensor, x, _DEEPEST_POLYNOMIAL), np.asarray(wanted)
+    found = _polynomial(rewriter, tensor, x, _DEEPEST_POLYNOMIAL)
+    coefficients = np.asarray(wanted)
     return found is not None and len(found) == len(coefficients) and all(map(near, found, coefficients))
 
 

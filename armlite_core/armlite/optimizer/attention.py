@@ -41,7 +41,8 @@ class _Operand(NamedTuple):
 def recognise_attention(rewriter: Rewriter, layer: Layer, op: MatMul) -> StandIns:
     (weights, values), (y,) = layer.inputs, layer.outputs
     unguarded = _before_nan_guard(rewriter, weights)
-    found, rank = rewriter.source(unguarded or weights, Softmax, sole=not unguarded), y.info.rank
+    found = rewriter.source(unguarded or weights, Softmax, sole=not unguarded)
+    rank = y.info.rank
     if found is None or op.transpose_a or not is_float(y) or not layer.is_static or rank not in (3, 4):
         return None
     softmax, scores = found[1], _scores(rewriter, found[0].inputs[0])
@@ -84,7 +85,8 @@ def _attend(
 ) -> Tensor:
     """Heads stay side by side in each token's row where they arrive so. Otherwise they count as part of the batch."""
     rank, leading = len(shape), shape[:-2]
-    plain, by_token = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 3, rank - 1)
+    plain = tuple(range(rank))
+    by_token = (*range(rank - 3), rank - 2, rank - 3, rank - 1)
     readers = Counter(part.tensor for part in parts)
     saved = {part.tensor for part in parts if part.moves(plain) and rewriter.uses(part.tensor) == readers[part.tensor]}
     # Side by side, the result needs a transpose too, unless it cancels against the next one.
@@ -99,7 +101,8 @@ def _attend(
     if mask is not None:
         sizes = (1,) * (rank - mask.info.rank) + mask.info.sizes
         if not side_by_side and math.prod(sizes[:-2]) > 1:
-            mask, sizes = rewriter.apply(Broadcast(shape=(*leading, 1, 1)), mask), (*leading, *sizes[-2:])
+            mask = rewriter.apply(Broadcast(shape=(*leading, 1, 1)), mask)
+            sizes = (*leading, *sizes[-2:])
         front = (1, *sizes)[-4:-2] if side_by_side else (math.prod(sizes[:-2]), 1)
         inputs.append(rewriter.reshape(mask, (*front, *sizes[-2:])))
     result = rewriter.apply(Attention(heads=heads, scale=scale), *inputs)

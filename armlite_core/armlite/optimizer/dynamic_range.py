@@ -25,7 +25,8 @@ def recognise_dynamic_range(rewriter: Rewriter, layer: Layer, op: Elementwise) -
         if found is None or len(found[0].inputs) != 2 or found[1].clamp != NO_CLAMP or total.info.quantization:
             continue
         centred, earlier_moves = before_moves(rewriter, found[0].inputs[0], sole=False)
-        quantizer, weights = _quantizer(rewriter, centred), found[0].inputs[1]
+        quantizer = _quantizer(rewriter, centred)
+        weights = found[0].inputs[1]
         if quantizer is None or weights.value is None or not numerics.is_8bit(weights.info):
             continue
         if (scales := _weight_scales(rewriter, factor, quantizer.outputs[1])) is None:

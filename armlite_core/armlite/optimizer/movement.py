@@ -144,7 +144,9 @@ def slice_before_reshape(rewriter: Rewriter, layer: Layer, op: Slice) -> StandIn
     if len(cuts) != 1 or len(cuts[0][1]) != 1:
         return None
     axis, (index,) = cuts[0]
-    channels, count, inner = x.info.sizes[-1], sizes[axis], math.prod(sizes[axis + 1 :])
+    channels = x.info.sizes[-1]
+    count = sizes[axis]
+    inner = math.prod(sizes[axis + 1 :])
     if channels == count * inner:
         cut = (index * inner, (index + 1) * inner, 1)
     elif inner == 1 and channels % count == 0:

@@ -59,7 +59,8 @@ def drop_variance_correction(rewriter: Rewriter, layer: Layer, op: Elementwise) 
     if op.op != "sub" or op.clamp not in (NO_CLAMP, (0, math.inf)):
         return None
     square = operands(rewriter, layer.inputs[1], "square")
-    error, variance = _mean(rewriter, square[0]) if square else None, _mean(rewriter, layer.inputs[0])
+    error = _mean(rewriter, square[0]) if square else None
+    variance = _mean(rewriter, layer.inputs[0])
     if not error or not variance or variance.axes != error.axes or layer.inputs[0].shape != layer.outputs[0].shape:
         return None
     centred = operands(rewriter, error.of, "sub", sole=False)

@@ -36,7 +36,8 @@ def groups_to_depthwise(rewriter: Rewriter, layer: Layer, op: Conv2d) -> StandIn
 @rule(Transpose)
 def swap_factors(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
     """A product's transpose is the product of the transposes, the other way round. Keras 2 makes its scores so."""
-    found, rank = rewriter.source(layer.inputs[0], MatMul), len(op.permutation)
+    found = rewriter.source(layer.inputs[0], MatMul)
+    rank = len(op.permutation)
     if found is None or op.permutation != (*range(rank - 2), rank - 1, rank - 2):
         return None
     (a, b), product = found[0].inputs, found[1]
@@ -51,7 +52,8 @@ def swap_factors(rewriter: Rewriter, layer: Layer, op: Transpose) -> StandIns:
 def fold_transposes_into_matmul(rewriter: Rewriter, layer: Layer, op: MatMul) -> StandIns:
     inputs = list(layer.inputs)
     for index, flag in enumerate(("transpose_a", "transpose_b")):
-        found, rank = rewriter.source(inputs[index], Transpose, sole=False), inputs[index].info.rank
+        found = rewriter.source(inputs[index], Transpose, sole=False)
+        rank = inputs[index].info.rank
         if found and found[1].permutation == (*range(rank - 2), rank - 1, rank - 2):
             inputs[index] = found[0].inputs[0]
             return rewriter.apply(op.replace(**{flag: not getattr(op, flag)}), *inputs, like=layer.outputs[0])
@@ -80,7 +82,8 @@ def fold_flattened_transpose(rewriter: Rewriter, layer: Layer, op: FullyConnecte
     (x,), (y,), permutation = found[0].inputs, found[0].outputs, found[1].permutation
     if not y.info.is_static or permutation[0] or not 0 < math.prod(y.info.sizes[1:]) == rows.shape[-1]:
         return None
-    stored, back = weights.value, [permutation.index(axis) for axis in range(len(permutation))]
+    stored = weights.value
+    back = [permutation.index(axis) for axis in range(len(permutation))]
     ordered = derive(
         ("reordered features", y.shape[1:], permutation),
         [stored],

@@ -171,7 +171,8 @@ def _clamp_afterwards(rewriter: Rewriter, clamp: layers.Unary, op: Quantize, inn
 
 
 def _weighted(rewriter: Rewriter, layer: Layer, op: Weighted, y: Tensor) -> Tensor | None:
-    x, weights = _bytes_of(rewriter, layer.inputs[0]), _stored(rewriter, layer.inputs[1])
+    x = _bytes_of(rewriter, layer.inputs[0])
+    weights = _stored(rewriter, layer.inputs[1])
     if x is None or weights is None or not numerics.is_8bit(weights.info) or not weights.info.is_static:
         return None
     assert weights.info.quantization
@@ -201,5 +202,6 @@ def _room_for_bias(x: Tensor, weights: Tensor, channel_axis: int, wanted: float)
 
 
 def _largest_step(tensor: Tensor) -> int:
-    bounds, zero_points = np.iinfo(tensor.dtype), numerics.parameters(tensor.info)[1]
+    bounds = np.iinfo(tensor.dtype)
+    zero_points = numerics.parameters(tensor.info)[1]
     return int(max(bounds.max - zero_points.min(), zero_points.max() - bounds.min))

@@ -88,7 +88,8 @@ def _reshape(before: Sequence[int], after: Sequence[int], order: Order) -> Reord
     `order`, and the transpose between them is the shuffle itself.
     """
     runs = sorted(_runs(before, after), key=lambda run: order.index(max(run[0], key=before.__getitem__)))
-    reads, writes = [axis for run in runs for axis in run[0]], [axis for run in runs for axis in run[1]]
+    reads = [axis for run in runs for axis in run[0]]
+    writes = [axis for run in runs for axis in run[1]]
     if reads == sorted(reads) and writes == sorted(writes):
         return None
     wide = iter(reads)

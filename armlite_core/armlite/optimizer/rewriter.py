@@ -74,7 +74,8 @@ class Rewriter:
     def transpose(self, x: Tensor, permutation: Sequence[int]) -> Tensor:
         """`x` transposed, in one step with any transpose that makes it."""
         if found := self.source(x, Transpose, sole=False):
-            x, permutation = found[0].inputs[0], [found[1].permutation[axis] for axis in permutation]
+            x = found[0].inputs[0]
+            permutation = [found[1].permutation[axis] for axis in permutation]
         return x if list(permutation) == sorted(permutation) else self.apply(_transpose(tuple(permutation)), x)
 
     def run(self, attempts: dict[type[Descriptor], list[Attempt]], rules: Sequence[Rule]) -> Graph:

@@ -66,7 +66,9 @@ def fold_into_weights(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Stan
     step = _modest_step(rewriter, layer, op)
     if step is None or not (found := rewriter.source(step.x, Weighted)) or found[1].clamp != NO_CLAMP:
         return None
-    (x, weights, *biases), weighted, channels = found[0].inputs, found[1], step.x.shape[-1]
+    x, weights, *biases = found[0].inputs
+    weighted = found[1]
+    channels = step.x.shape[-1]
     bias = real_value(rewriter, biases[0]) if biases else np.zeros((), np.float32)
     if bias is None or channels is None or not all(map(_is_along_channels, (step.scale, step.offset))):
         return None

@@ -31,7 +31,8 @@ def convolve_before_upsampling(rewriter: Rewriter, layer: Layer, op: Conv2d) -> 
     for index, part in enumerate(parts):
         if not (found := rewriter.source(part, Resize)) or not _pays(found[0], weights.info.sizes[0]):
             continue
-        small, others = found[0].inputs[0], parts[:index] + parts[index + 1 :]
+        small = found[0].inputs[0]
+        others = parts[:index] + parts[index + 1 :]
         resize = found[1].replace(sizes=(*found[1].sizes[:3], None))
         if not others:
             early = rewriter.apply(Conv2d(), small, weights, *bias)
@@ -52,7 +53,9 @@ def _pays(resize: Layer, made: int) -> bool:
     (source,), (result,) = resize.input_infos, resize.output_infos
     if not set(resize.descriptor.moved_axes(source)) <= {1, 2} or not source.size:
         return False
-    taken, few, many = source.sizes[3], math.prod(source.sizes[:3]), math.prod(result.sizes[:3])
+    taken = source.sizes[3]
+    few = math.prod(source.sizes[:3])
+    many = math.prod(result.sizes[:3])
     return few * taken * made + many * made * _RESIZE_COST < 0.75 * many * taken * (made + _RESIZE_COST)
 
 

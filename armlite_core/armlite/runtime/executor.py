@@ -34,7 +34,8 @@ class Executor:
         """The idle frames of the latest plan."""
         self._plans: dict[Shapes, Plan] = {}
         # Two locks, so that a thread with a known shape need not wait while another compiles for a new one.
-        self._cache_lock, self._compile_lock = fork_safe(threading.Lock()), fork_safe(threading.Lock())
+        self._cache_lock = fork_safe(threading.Lock())
+        self._compile_lock = fork_safe(threading.Lock())
 
     def run(self, inputs: Sequence[Any]) -> dict[str, Array]:
         """The usual call: arrays like those of the last run go straight to a frame that is already bound."""
@@ -100,7 +101,9 @@ class Executor:
             return plan
 
     def _make_latest(self, shapes: Shapes, plan: Plan) -> None:
-        self._plans[shapes], self._latest, self._idle = plan, plan, plan.idle
+        self._plans[shapes] = plan
+        self._latest = plan
+        self._idle = plan.idle
         if len(self._plans) > MAX_PLANS:
             del self._plans[next(iter(self._plans))]  # the least recently used comes first
 

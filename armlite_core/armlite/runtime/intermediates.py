@@ -19,7 +19,8 @@ def tensors_by_name(graph: Graph) -> dict[str, Tensor]:
 
 def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
     """A copy that also gives these tensors. Being outputs, they survive every fusion."""
-    known, copy = tensors_by_name(graph), graph.with_layers(graph.layers)
+    known = tensors_by_name(graph)
+    copy = graph.with_layers(graph.layers)
     for name in names:
         if name not in known:
             raise ArmliteError(

@@ -75,7 +75,8 @@ def check_sizes(graph: Graph) -> None:
         layer.check_limits()
         fresh = {tensor for tensor in layer.inputs + layer.outputs if tensor.value is None} - alive
         held += sum(tensor.info.extent for tensor in fresh)
-        peak, held = max(peak, held), held - sum(tensor.info.extent for tensor in layer.outputs)
+        peak = max(peak, held)
+        held = held - sum(tensor.info.extent for tensor in layer.outputs)
         alive |= fresh
     limits.check("memory_bytes", peak, "one run of the model")
 

@@ -92,10 +92,12 @@ class Trial:
                 return compiled, refusals
 
     def _check(self, subgraph: Subgraph, workload: Workload, expected: Sequence[Expectation], *guards: Guard) -> None:
-        memory, infos = self.backend.memory, [tensor.info for tensor in subgraph.inputs + subgraph.outputs]
+        memory = self.backend.memory
+        infos = [tensor.info for tensor in subgraph.inputs + subgraph.outputs]
         for guard in guards:
             kind = HostBuffers if isinstance(memory, HostMemory) else Buffers
-            buffers, count = kind(memory, infos, workload.scratch_bytes, guard), len(subgraph.inputs)
+            buffers = kind(memory, infos, workload.scratch_bytes, guard)
+            count = len(subgraph.inputs)
             task = workload.bind(buffers.tensors[:count], buffers.tensors[count:], buffers.scratch)
             answers = [self._run(subgraph, buffers, task.run, one, _POISONS[0]) for one in expected]
             if expected:
@@ -106,7 +108,8 @@ class Trial:
     def _run(
         self, subgraph: Subgraph, buffers: Buffers, run: Callable[[], object], expected: Expectation, poison: int
     ) -> list[bytes]:
-        tensors, count = subgraph.inputs + subgraph.outputs, len(subgraph.inputs)
+        tensors = subgraph.inputs + subgraph.outputs
+        count = len(subgraph.inputs)
         inputs = [expected.values[tensor] for tensor in subgraph.inputs]
         buffers.poison(poison)
         for index, array in enumerate(inputs):

@@ -57,7 +57,8 @@ def _onnxruntime(job: Job, arrays: dict[str, Any], figures: Job) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = job["threads"], 3
+    options.intra_op_num_threads = job["threads"]
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(job["model"], options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, arrays)
 

@@ -27,7 +27,8 @@ def fuse(subgraph: Subgraph) -> list[Chain]:
     def can_extend(tensor: Tensor, layer: Layer) -> bool:
         if tensor not in chains or tensor in leaving or len(readers[tensor]) > 1:
             return False
-        chain, same_size = chains[tensor], tensor.info.size == layer.outputs[0].info.size
+        chain = chains[tensor]
+        same_size = tensor.info.size == layer.outputs[0].info.size
         return same_size and len(chain) < MAX_CHAIN and not isinstance(chain[0].descriptor, layers.Split)
 
     for layer in subgraph.layers:

@@ -24,7 +24,9 @@ class ClBackend(Backend):
         self._target = dataclasses.replace(
             self._device.target, family=options.kernels, half_storage=options.precision == "fp16"
         )
-        self.layers, self.device, self.memory = LAYERS, self._device.name, DeviceMemory(self._device)
+        self.layers = LAYERS
+        self.device = self._device.name
+        self.memory = DeviceMemory(self._device)
 
     @classmethod
     def devices(cls) -> Sequence[str]:

@@ -54,7 +54,8 @@ def _build(device: Device, source: str) -> cl.Program:
     options = ["-cl-std=CL1.2", "-w"]
     if device.target.exact_division:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    cache, key = DiskCache("cl"), "\n".join([device.identity, *options, source])
+    cache = DiskCache("cl")
+    key = "\n".join([device.identity, *options, source])
     if binary := cache.get(key):
         with contextlib.suppress(cl.Error):  # a driver may disown its own binary, which costs only a build
             program = cl.Program(device.context, [device.handle], [binary])

@@ -68,7 +68,8 @@ class _Flags:
     """A word on the device for each kernel that may meet a bad index."""
 
     def __init__(self, faults: Sequence[IndexFault], device: Device) -> None:
-        self._faults, self._raised = faults, np.zeros(len(faults), np.int32)
+        self._faults = faults
+        self._raised = np.zeros(len(faults), np.int32)
         if faults:
             access = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
             self._words = Allocation(device, self._raised.nbytes, access, self._raised)

@@ -83,10 +83,12 @@ def _cut_cycles(chain: Sequence[Operation]) -> float:
 def _assess(chain: Sequence[Operation], threads: int, cache_bytes: int) -> tuple[float, int]:
     """The cycles that fusing saves, and the rows of the last output in a band."""
     stages = _stages(chain)
-    rows, room = stages[-1].count, cache_bytes * 3 // 4 - sum(stage.weight_bytes for stage in stages)
+    rows = stages[-1].count
+    room = cache_bytes * 3 // 4 - sum(stage.weight_bytes for stage in stages)
     if rows < 2 * threads:
         return -math.inf, 0
-    paces, halos = [stage.count / rows for stage in stages], _halos(stages)
+    paces = [stage.count / rows for stage in stages]
+    halos = _halos(stages)
     halo_bytes = sum(halo * stage.row_bytes for halo, stage in zip(halos, stages))
     band = int((room - halo_bytes) / sum(pace * stage.row_bytes for pace, stage in zip(paces, stages)))
     if band < 1:

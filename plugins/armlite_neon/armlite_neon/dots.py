@@ -190,7 +190,8 @@ class MatrixDot(ByteDot):
         return [[both[row % 2] for both in pairs[row // 2]] for row in range(rows)]
 
     def advance(self, sums: Tile, rows: Sequence[Pointer], weights: Pointer, steps: int) -> Tile:
-        sums, loaded = [list(squares) for squares in sums], [pin(row.cast(I64).load(2)) for row in rows]
+        sums = [list(squares) for squares in sums]
+        loaded = [pin(row.cast(I64).load(2)) for row in rows]
         pairs = zip(loaded[::2], [*loaded[1::2], loaded[-1]])
         inputs = [[pin(half).bitcast(I8) for half in interleave(a, b, 64)] for a, b in pairs]
         for step in range(steps):

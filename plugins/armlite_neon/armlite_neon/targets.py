@@ -44,7 +44,8 @@ class Neon(Target):
         return FloatMaxTaps() if source == F32 else super().max_taps(source)
 
     def narrow(self, steps: Sequence[Value], zero_point: Pointer, output: Type) -> Value:
-        whole, zero = [fcvtns(part) for part in steps], zero_point.broadcast(8)
+        whole = [fcvtns(part) for part in steps]
+        zero = zero_point.broadcast(8)
         halves = [saturating_narrow(whole[at : at + 2], I16) for at in range(0, len(whole), 2)]
         return saturating_narrow([half.intrinsic("sadd.sat", zero) for half in halves], output)
 

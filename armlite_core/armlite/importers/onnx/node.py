@@ -94,7 +94,9 @@ def _bind(
     graph: Graph, kind: str, given: Sequence[Tensor | None], attributes: Mapping[str, Any]
 ) -> tuple[list[Tensor | None], dict[str, Any]]:
     """An entry for each of the lowering's inputs, which older opsets may give as attributes, and the rest of those."""
-    lowering, inputs, rest = OPERATORS[kind], list(given), dict(attributes)
+    lowering = OPERATORS[kind]
+    inputs = list(given)
+    rest = dict(attributes)
     while inputs and inputs[-1] is None:
         inputs.pop()
     for index, parameter in enumerate(lowering.inputs):

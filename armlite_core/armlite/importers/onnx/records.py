@@ -89,7 +89,8 @@ def running_order(steps: Sequence[Step], outputs: Sequence[str]) -> list[Step]:
             pending += waits[index]
             for maker in waits[index]:
                 readers[maker].append(index)
-    ready, order = sorted(index for index, makers in waits.items() if not makers), []
+    ready = sorted(index for index, makers in waits.items() if not makers)
+    order = []
     while ready:
         order.append(index := heapq.heappop(ready))
         for reader in readers[index]:

@@ -50,7 +50,8 @@ class Tensors:
         info = self._admit(proto.name, TensorInfo(list(proto.dims), dtype))
         packed = pb.TensorProto()
         packed.CopyFrom(proto)
-        packed.data_type, packed.dims[:] = pb.TensorProto.UINT8, [(info.size + 1) // 2]
+        packed.data_type = pb.TensorProto.UINT8
+        packed.dims[:] = [(info.size + 1) // 2]
         pairs = self.dense(packed, raw_data).view(dtype)
         return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: info.size].reshape(info.sizes)
 
@@ -77,7 +78,8 @@ class Tensors:
 
     def _external(self, proto: pb.TensorProto, size: int) -> bytes:
         entries = {entry.key: entry.value for entry in proto.external_data}
-        location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
+        location = entries.get("location", "")
+        offset = int(entries.get("offset") or 0)
         if self._folder is None:
             raise ArmliteError(f"tensor {proto.name!r} is in the file {location!r}; load the model by its path")
         if offset < 0 or int(entries.get("length") or size) != size:

@@ -18,12 +18,11 @@ def import_tflite(
 ) -> Network:
     file, shapes = ModelFile(data), shapes or {}
     chosen = Signature(0, {}, {}) if signature is None else file.signature(signature)
-    subgraph, network = file.subgraph(chosen.subgraph), Network(folding="import")
+    subgraph = file.subgraph(chosen.subgraph)
+    network = Network(folding="import")
     builder = Builder(subgraph, network, Survey(file, chosen.subgraph))
-    inputs, outputs = (
-        _ports(subgraph, subgraph.inputs, chosen.inputs),
-        _ports(subgraph, subgraph.outputs, chosen.outputs),
-    )
+    inputs = _ports(subgraph, subgraph.inputs, chosen.inputs)
+    outputs = _ports(subgraph, subgraph.outputs, chosen.outputs)
     require(outputs, "the model has no outputs; export it again")
     for name in shapes.keys() - inputs.keys():
         known = ", ".join(map(repr, inputs)) or "none"

@@ -132,7 +132,8 @@ class Builder:
             if checked and not stored.info.admits(result.shape):
                 raise ArmliteError(f"it gives {result.info}, but the file declares {stored.info}")
             if result.index is None and (result.value is not None or self.graph.producer(result)):
-                result.name, result.index = stored.name, None if self.parent else index
+                result.name = stored.name
+                result.index = None if self.parent else index
                 if None in stored.signature and min(stored.shape) >= 0:
                     result.stored_shape = stored.shape
 
@@ -181,7 +182,8 @@ class Builder:
         return variable
 
     def _read(self, operator: StoredOperator) -> Sequence[Value]:
-        variable, output = self._resource(operator, 1, 1), self.subgraph.tensor(operator.outputs[0])
+        variable = self._resource(operator, 1, 1)
+        output = self.subgraph.tensor(operator.outputs[0])
         return [conform(self.graph, self.read(variable, lambda: _saved_info(output)), output.info)]
 
     def _assign(self, operator: StoredOperator) -> Sequence[Value]:
@@ -203,7 +205,8 @@ class Builder:
 
     def _if(self, operator: StoredOperator) -> Sequence[Value]:
         require(operator.inputs, "it has no condition")
-        flag, operands = self.tensor(operator.inputs[0]), [self.value(index) for index in operator.inputs[1:]]
+        flag = self.tensor(operator.inputs[0])
+        operands = [self.value(index) for index in operator.inputs[1:]]
         branches, results = zip(*(self._body(index, operands) for index in bodies(operator)))
         variables = self._share_variables(branches)
         for branch, outputs in zip(branches, results):

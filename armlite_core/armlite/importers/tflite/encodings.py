@@ -66,7 +66,8 @@ def decode(raw: Array, stored_type: str, count: int, name: str) -> Array:
 
 
 def _dequantize_ggml(blocks: Array, header: int, bits: int) -> Array:
-    factors, packed = blocks[:, :header].copy().view("<f2").astype(np.float32), blocks[:, header:]
+    factors = blocks[:, :header].copy().view("<f2").astype(np.float32)
+    packed = blocks[:, header:]
     with np.errstate(all="ignore"):
         if bits == 8:
             return np.asarray(packed.view(np.int8) * factors[:, :1])
@@ -76,16 +77,15 @@ def _dequantize_ggml(blocks: Array, header: int, bits: int) -> Array:
 
 def densify(raw: Array, stored_type: str, shape: tuple[int, ...], sparsity: Table, name: str) -> Array:
     """Unpack a sparse tensor. Its axes, then those within a block, are walked in a given order, each dense or CSR."""
-    order, blocked, levels = (
-        sparsity["traversal_order"].tolist(),
-        sparsity["block_map"].tolist(),
-        sparsity["dim_metadata"],
-    )
+    order = sparsity["traversal_order"].tolist()
+    blocked = sparsity["block_map"].tolist()
+    levels = sparsity["dim_metadata"]
     problem = damaged(f"the sparse layout of tensor {name!r} does not fit its shape")
     rank = len(shape)
     if sorted(order) != list(range(rank + len(blocked))) or len(levels) != len(order) or 0 in shape:
         raise problem
-    sizes, strides = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(rank)]
+    sizes = list(shape)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(rank)]
     for inner, axis in enumerate(blocked, rank):
         block = levels[order.index(inner)]["dense_size"]
         if not 0 <= axis < rank or block <= 0 or sizes[axis] % block:

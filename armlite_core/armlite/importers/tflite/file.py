@@ -85,7 +85,8 @@ class ModelFile:
 
     def signature(self, key: str) -> Signature:
         if not isinstance(key, str) or key not in self.signatures:
-            hint, known = did_you_mean(key, self.signatures), ", ".join(map(repr, self.signatures)) or "none"
+            hint = did_you_mean(key, self.signatures)
+            known = ", ".join(map(repr, self.signatures)) or "none"
             raise ArmliteError(f"there is no signature {key!r}{hint}; the model has {known}")
         return self.signatures[key]
 

@@ -57,7 +57,9 @@ class Table:
     __slots__ = ("_data", "_fields", "_offsets", "_position")
 
     def __init__(self, data: bytes, position: int | None, kind: str) -> None:
-        self._data, self._position, self._fields = data, position or 0, fields(kind)
+        self._data = data
+        self._position = position or 0
+        self._fields = fields(kind)
         self._offsets: tuple[int, ...] = ()
         if position is not None:
             vtable = position - self._read("<i", position)[0]

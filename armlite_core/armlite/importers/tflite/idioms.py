@@ -54,7 +54,9 @@ class _Matcher:
         head, tail = (self._maker(join.inputs[place], 3, "SLICE") for place in (0, 2))
         if not head or not tail or head.inputs[0] != tail.inputs[0]:
             return None
-        (whole, start, sizes), (_, resume, rest), item = head.inputs, tail.inputs, join.inputs[1]
+        whole, start, sizes = head.inputs
+        _, resume, rest = tail.inputs
+        item = join.inputs[1]
         if set(self._integers(start)) != {0} or set(self._integers(rest)) != {-1}:
             return None
         index, following = self._leading(sizes, -1), self._leading(resume, 0)

@@ -88,7 +88,9 @@ class Call:
 
     def __init__(self, node: Node, graph: Graph, inputs: Sequence[Tensor | None]) -> None:
         self.node, self.graph, self.inputs = node, graph, inputs
-        self.kind, self.options, self.output = node.kind, node.options, node.outputs[0]
+        self.kind = node.kind
+        self.options = node.options
+        self.output = node.outputs[0]
 
     def __getitem__(self, index: int) -> Tensor:
         tensor = self.optional(index)

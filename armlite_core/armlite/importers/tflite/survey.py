@@ -73,7 +73,8 @@ class Survey:
             for operator in self._file.subgraph(index).operators:
                 if (operator.is_custom or operator.kind not in STRUCTURAL) and not self.rule(operator):
                     self._unsupported.add((operator.kind, operator.is_custom))
-                count, assigns = count + 1, assigns or operator.kind == "ASSIGN_VARIABLE"
+                count = count + 1
+                assigns = assigns or operator.kind == "ASSIGN_VARIABLE"
                 for body in bodies(operator):
                     inner_count, inner_depth, inner_assigns = self._measure(body, (*callers, index))
                     count, depth = count + inner_count, max(depth, inner_depth + 1)

@@ -55,7 +55,8 @@ class StoredTensor:
             raise ArmliteError(f"tensor {self.name!r} is kept in another file; export the model with its weights")
         if table.has("compression_type") and table["compression_type"]:
             raise ArmliteError(f"tensor {self.name!r} is Huffman-coded; compile the model without compression")
-        raw, count = self._subgraph.file.buffer(table["buffer"]), math.prod(self.shape)
+        raw = self._subgraph.file.buffer(table["buffer"])
+        count = math.prod(self.shape)
         is_sparse = table["sparsity"].has("dim_metadata")
         if not raw.size and count and not is_sparse:
             return None

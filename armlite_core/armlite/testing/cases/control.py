@@ -24,7 +24,8 @@ def _body(operands: Sequence[Tensor], build: Callable[..., Sequence[Tensor]]) ->
 def _if(draw: Draw) -> None:
     flag = draw.input(TensorInfo((), bool), np.array(True), np.array(False))
     x = draw.tensor(draw.pick("float32", "int32"))
-    doubled, squared = _body([x], lambda net, x: [net.add(x, x)]), _body([x], lambda net, x: [net.mul(x, x)])
+    doubled = _body([x], lambda net, x: [net.add(x, x)])
+    squared = _body([x], lambda net, x: [net.mul(x, x)])
     draw.add(layers.If(then_body=doubled, else_body=squared), flag, x)
 
 

@@ -39,14 +39,16 @@ def _scatter_elements(draw: Draw) -> None:
 def _scatter_nd(draw: Draw) -> None:
     op = draw.pick("set", "set", "add", "mul", "max", "min")
     x = draw.tensor(draw.pick(*(ANY if op == "set" else _PLAIN)), 1, 4)
-    depth, places = draw.random.randint(1, x.info.rank), draw.shape(0, 2, 12)
+    depth = draw.random.randint(1, x.info.rank)
+    places = draw.shape(0, 2, 12)
     where = indices(draw, (*places, depth), np.array(x.info.sizes[:depth]))
     draw.add(layers.ScatterNd(op=op), x, where, draw.operand(x.info.with_shape((*places, *x.shape[depth:]))))
 
 
 @generates(layers.OneHot)
 def _one_hot(draw: Draw) -> None:
-    where, value = draw.tensor(draw.pick("int32", "int64"), 0, 3), draw.info((), draw.pick(*ANY))
+    where = draw.tensor(draw.pick("int32", "int64"), 0, 3)
+    value = draw.info((), draw.pick(*ANY))
     descriptor = layers.OneHot(depth=draw.pick(1, 5, 33), axis=draw.axis(where.info.rank + 1))
     draw.add(descriptor, where, draw.operand(value), draw.operand(value))
 
@@ -58,7 +60,8 @@ def _non_zero(draw: Draw) -> None:
 
 @generates(layers.Range)
 def _range(draw: Draw) -> None:
-    info, step = TensorInfo((), draw.pick(*_PLAIN)), draw.pick(1, 3, -2)
+    info = TensorInfo((), draw.pick(*_PLAIN))
+    step = draw.pick(1, 3, -2)
     limit = draw.input(info, np.array(11 * step, info.dtype), np.array(-step, info.dtype))
     start, delta = (draw.constant(info, np.array(number, info.dtype)) for number in (draw.pick(0, 2), step))
     draw.add(layers.Range(), start, limit, delta)
@@ -89,7 +92,8 @@ def _cumulative(draw: Draw) -> None:
 @generates(layers.NonMaxSuppression)
 def _non_max_suppression(draw: Draw) -> None:
     batch, count = draw.batch(), draw.pick(1, 7, 40)
-    boxes, scores = draw.input(TensorInfo((batch, count, 4))), draw.input(TensorInfo((batch, draw.pick(1, 3), count)))
+    boxes = draw.input(TensorInfo((batch, count, 4)))
+    scores = draw.input(TensorInfo((batch, draw.pick(1, 3), count)))
     descriptor = layers.NonMaxSuppression(
         limit=draw.pick(1, 5, 20),
         iou_threshold=draw.pick(0.2, 0.5),
@@ -102,7 +106,10 @@ def _non_max_suppression(draw: Draw) -> None:
 
 @generates(layers.DetectionPostProcess)
 def _detection_post_process(draw: Draw) -> None:
-    form, batch, count, classes = draw.pick(*COMMON), draw.batch(), draw.pick(1, 7, 40), draw.pick(2, 3, 9)
+    form = draw.pick(*COMMON)
+    batch = draw.batch()
+    count = draw.pick(1, 7, 40)
+    classes = draw.pick(2, 3, 9)
     encodings = draw.input(draw.info((batch, count, draw.pick(4, 4, 6)), form))
     scores = draw.input(draw.info((batch, count, classes + draw.pick(0, 1)), form))
     anchors = draw.constant(TensorInfo((count, 4)), draw.rng.uniform(0.2, 0.8, (count, 4)).astype(np.float32))

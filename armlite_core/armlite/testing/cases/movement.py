@@ -50,7 +50,8 @@ def indices(draw: Draw, shape: Sequence[int], bounds: int | Array) -> Tensor:
         return draw.constant(info, good)
     if bad.size:
         position = draw.random.randrange(bad.size)
-        size, extremes = int(np.broadcast_to(bounds, info.sizes).flat[position]), np.iinfo(info.dtype)
+        size = int(np.broadcast_to(bounds, info.sizes).flat[position])
+        extremes = np.iinfo(info.dtype)
         bad.flat[position] = (size, -size - 1, extremes.min, extremes.max // 2 + 1)[draw.pick(0, 1, 2, 3)]
     return draw.input(info, good, bad)
 
@@ -160,10 +161,8 @@ def _resize(draw: Draw) -> None:
         shape = draw.shape(1, 4, 300)
         moved = draw.random.sample(range(len(shape)), min(len(shape), 2))
     else:
-        shape, moved = (
-            (draw.batch(), draw.random.randint(1, 12), draw.random.randint(1, 12), draw.pick(*CHANNELS)),
-            [1, 2],
-        )
+        shape = (draw.batch(), draw.random.randint(1, 12), draw.random.randint(1, 12), draw.pick(*CHANNELS))
+        moved = [1, 2]
     x = draw.input(draw.info(shape, draw.pick(*COMMON, *COMMON, "qint16")))
     doubled = draw.one_in(3)
     sizes = [(2 * n if doubled else draw.random.randint(1, 25)) if a in moved else None for a, n in enumerate(shape)]

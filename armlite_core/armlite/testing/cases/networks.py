@@ -34,7 +34,8 @@ def _expose_some(draw: Draw) -> None:
 def _conv(
     draw: Draw, x: Tensor, channels: int = 0, kernel: int = 0, stride: int = 1, padding: Padding = "same"
 ) -> Tensor:
-    kernel, depth = kernel or draw.random.choice((1, 1, 3)), x.info.sizes[3]
+    kernel = kernel or draw.random.choice((1, 1, 3))
+    depth = x.info.sizes[3]
     descriptor = layers.Conv2d(strides=(stride, stride), padding=padding, clamp=draw.random.choice(CLAMPS))
     return add_weighted(draw, descriptor, x, (channels or draw.random.choice(CHANNELS), kernel, kernel, depth))
 

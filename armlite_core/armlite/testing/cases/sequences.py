@@ -20,7 +20,8 @@ _STATES = ("x", "hidden", "cell")
 def _recurrent(draw: Draw, kind: type[Recurrent], form: str, extras: Sequence[str], **fields: Any) -> None:
     # A state that is quantised afresh at each step would turn a rounding error into a whole step.
     dynamic = form == "dynamic"
-    steps, batch = 1 if dynamic else draw.pick(1, 2, 5, 9), draw.batch()
+    steps = 1 if dynamic else draw.pick(1, 2, 5, 9)
+    batch = draw.batch()
     depth, units = draw.pick(1, 5, 16, 33), draw.pick(1, 3, 8, 20, 32)
     chosen = tuple(extra for extra in (*extras, "lengths") if draw.one_in(4) and not (dynamic and extra in _MATRICES))
     layer = kind(extras=chosen, time_major=draw.one_in(2), reverse=draw.one_in(3), **fields)

@@ -76,7 +76,9 @@ def _window(draw: Draw, dimensions: int) -> tuple[tuple[int, ...], tuple[int, ..
     padding: Any
     if draw.one_in(2):
         extent, stride = draw.pick((1, 1), (1, 1), (3, 1), (3, 1), (3, 2), (5, 1), (5, 2), (2, 2))
-        kernel, strides, dilations = (extent,) * dimensions, (stride,) * dimensions, (1,) * dimensions
+        kernel = (extent,) * dimensions
+        strides = (stride,) * dimensions
+        dilations = (1,) * dimensions
         padding = draw.pick("same", "same", "valid")
     else:
         kernel = tuple(choice((1, 2, 3, 3, 4, 5, 7) if dimensions == 2 else (1, 2, 3)) for _ in axes)
@@ -126,7 +128,8 @@ def _fully_connected(draw: Draw) -> None:
 
 @generates(layers.MatMul)
 def _matmul(draw: Draw) -> None:
-    form, batch = draw.pick(*REAL, "int8", "int32"), draw.shape(0, 3, elements=6)
+    form = draw.pick(*REAL, "int8", "int32")
+    batch = draw.shape(0, 3, elements=6)
     rows, depth, columns = (draw.pick(*CHANNELS) for _ in range(3))
     flip_a, flip_b = draw.one_in(4), draw.one_in(2)
     batches = draw.random.sample([batch, draw.narrowed(batch)], 2)
@@ -137,7 +140,9 @@ def _matmul(draw: Draw) -> None:
 
 @generates(layers.Attention)
 def _attention(draw: Draw) -> None:
-    batch, heads, size = draw.batch(), draw.pick(1, 2, 3), draw.pick(1, 5, 8, 16, 32, 33)
+    batch = draw.batch()
+    heads = draw.pick(1, 2, 3)
+    size = draw.pick(1, 5, 8, 16, 32, 33)
     queries, keys = draw.pick(1, 7, 16, 37), draw.pick(1, 5, 16, 37, 70)
     shapes = [(queries, size), (keys, size), (keys, draw.pick(0, 0, 3) + size)]
     operands = [draw.input(TensorInfo((batch, tokens, heads * width))) for tokens, width in shapes]

@@ -27,7 +27,9 @@ class Dense(Product):
     label = "fully connected"
 
     def __init__(self, job: Job, groups: int = 1) -> None:
-        self.job, self.groups, self.scalar = job, groups, weighted.sum_type(job.layer)
+        self.job = job
+        self.groups = groups
+        self.scalar = weighted.sum_type(job.layer)
         self.x, self.weights = job.layer.inputs[:2]
         self.output = job.layer.outputs[0].info
         filters, *kernel, depth = self.weights.info.sizes
@@ -88,11 +90,13 @@ class TransposedConvolution(Dense):
         self._periods = [stride if dilation == 1 and stride <= size else 1 for stride, dilation, size in steps]
         self._grid = [self.output.sizes[0], *map(ceil_div, window.output, self._periods)]
         self._reach = list(map(ceil_div, window.kernel, self._periods))
-        batches, taps = groups * math.prod(self._periods), math.prod(self._reach)
+        batches = groups * math.prod(self._periods)
+        taps = math.prod(self._reach)
         self.extent = Extent(batches, math.prod(self._grid), self.extent.columns, taps, self.extent.depth)
 
     def left(self, code: Code, batch: str, row: str, tap: str, depth: str) -> str:
-        window, (picture, *places) = self.window, self._output_place(batch, row)
+        window = self.window
+        picture, *places = self._output_place(batch, row)
         positions, tests = [picture], []
         for axis, (place, kernel_place) in enumerate(zip(places, self._kernel_place(batch, tap))):
             stride = window.strides[axis]
@@ -110,7 +114,8 @@ class TransposedConvolution(Dense):
         return super().right(code, self._split(batch)[0], whole_tap, depth, column)
 
     def store(self, code: Code, batch: str, row: str, column: str, sums: Sequence[str]) -> None:
-        places, sizes = self._output_place(batch, row), self.output.sizes[:-1]
+        places = self._output_place(batch, row)
+        sizes = self.output.sizes[:-1]
         with code.block(f"if ({' && '.join(f'{place} < {size}' for place, size in zip(places, sizes))})"):
             pixel = indexing.dot(places, indexing.dense_strides(sizes))
             super().store(code, self._split(batch)[0], pixel, column, sums)

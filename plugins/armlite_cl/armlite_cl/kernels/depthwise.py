@@ -17,7 +17,9 @@ _ITEMS_PER_UNIT = 1024
 
 class _Depthwise:
     def __init__(self, job: Job, window: layers.Window) -> None:
-        self.job, self.window, self.scalar = job, window, weighted.sum_type(job.layer)
+        self.job = job
+        self.window = window
+        self.scalar = weighted.sum_type(job.layer)
         self.x, self.weights = job.layer.inputs[:2]
         self.output = job.layer.outputs[0].info
         self.multiplier = self.output.sizes[3] // self.x.info.sizes[3]

@@ -31,7 +31,8 @@ class Job:
 
     def store(self, code: Code, index: str, lanes: Sequence[str]) -> None:
         """Pass elements of the layer's output through the followers, and write what comes out."""
-        index, tensor = code.let("uint", index, "index"), self.layer.outputs[0]
+        index = code.let("uint", index, "index")
+        tensor = self.layer.outputs[0]
         lanes = [code.let(c_type(tensor.dtype), lane) for lane in lanes]
         for layer in self.followers:
             lanes = apply(code, layer, index, len(lanes), {tensor: lanes})

@@ -102,7 +102,9 @@ def _attention_refusal(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.Attention, dtypes=["float32"], check=_attention_refusal)
 def attention(job: Job) -> list[Variants]:
-    descriptor, layer, info = job.layer.descriptor, job.layer, _scores(job.layer)
+    descriptor = job.layer.descriptor
+    layer = job.layer
+    info = _scores(job.layer)
     assert isinstance(descriptor, layers.Attention)
     query, key, value, result = (Matrices.by_head(t, descriptor.heads) for t in layer.inputs[:3] + layer.outputs)
     scores, shares = (Matrices.of(Tensor(name, info), info.sizes[:2]) for name in ("scores", "shares"))

@@ -42,7 +42,9 @@ def expand(job: Job) -> list[Variants]:
 @LAYERS.register(layers.Transpose, layers.Slice, layers.Tile, dtypes=MOVABLE)
 def rearrange(job: Job) -> list[Variants]:
     descriptor, x = job.layer.descriptor, job.layer.inputs[0]
-    sizes, strides, start = list(job.layer.outputs[0].info.sizes), indexing.dense_strides(x.info.sizes), 0
+    sizes = list(job.layer.outputs[0].info.sizes)
+    strides = indexing.dense_strides(x.info.sizes)
+    start = 0
     match descriptor:
         case layers.Transpose():
             strides = [strides[axis] for axis in descriptor.permutation]
@@ -59,7 +61,9 @@ def rearrange(job: Job) -> list[Variants]:
 
 @LAYERS.register(layers.Pad, dtypes=MOVABLE)
 def pad(job: Job) -> list[Variants]:
-    descriptor, x, output = job.layer.descriptor, job.layer.inputs[0].info, job.layer.outputs[0].info
+    descriptor = job.layer.descriptor
+    x = job.layer.inputs[0].info
+    output = job.layer.outputs[0].info
     assert isinstance(descriptor, layers.Pad)
     last = descriptor.pads[-1] if x.rank else (1, 1)
     whole_vectors = descriptor.mode == "constant" or last == (0, 0)

@@ -86,7 +86,9 @@ def _normalize_refusal(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.Normalize, dtypes=REALS, check=_normalize_refusal)
 def normalize(job: Job) -> list[Variants]:
-    descriptor, (x, *affine), output = job.layer.descriptor, job.layer.inputs, job.layer.outputs[0].info
+    descriptor = job.layer.descriptor
+    x, *affine = job.layer.inputs
+    output = job.layer.outputs[0].info
     assert isinstance(descriptor, layers.Normalize)
     rows = Rows(x.info.sizes, descriptor.axes)
     # The reference computes in float64, and only the same gives a quantised output its bytes.

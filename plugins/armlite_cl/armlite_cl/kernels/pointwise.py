@@ -108,7 +108,10 @@ def arithmetic_refusal(layer: Layer) -> str | None:
 
 def formula(code: Code, layer: Layer, operands: Sequence[str]) -> str:
     """One element of the layer's output, before its conversion to the output's type."""
-    descriptor, source, output, x = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info, operands[0]
+    descriptor = layer.descriptor
+    source = layer.inputs[0].info
+    output = layer.outputs[0].info
+    x = operands[0]
     match descriptor:
         case layers.Unary():
             return _unary(code, layer, descriptor, x)

@@ -27,9 +27,13 @@ def _refusal(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.Pool2d, layers.Pool3d, dtypes=REALS, check=_refusal)
 def pool(job: Job) -> list[Variants]:
-    descriptor, x, output = job.layer.descriptor, job.layer.inputs[0], job.layer.outputs[0].info
+    descriptor = job.layer.descriptor
+    x = job.layer.inputs[0]
+    output = job.layer.outputs[0].info
     assert isinstance(descriptor, layers.Pool2d | layers.Pool3d)
-    source, window, channels = x.info, descriptor.window([x.info]), output.sizes[-1]
+    source = x.info
+    window = descriptor.window([x.info])
+    channels = output.sizes[-1]
     width, op = indexing.vector_width(channels), descriptor.op
     scalar = c_type(source.dtype) if op == "max" else "int" if source.quantization else "float"
     vector = vector_type(scalar, width)

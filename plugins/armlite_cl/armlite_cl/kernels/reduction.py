@@ -49,7 +49,9 @@ def _reduce_refusal(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.Reduce, dtypes=NUMBERS, check=_reduce_refusal)
 def reduce(job: Job) -> list[Variants]:
-    descriptor, x, output = job.layer.descriptor, job.layer.inputs[0], job.layer.outputs[0].info
+    descriptor = job.layer.descriptor
+    x = job.layer.inputs[0]
+    output = job.layer.outputs[0].info
     assert isinstance(descriptor, layers.Reduce)
     rows, source = Rows(x.info.sizes, descriptor.axes), x.info
     op = {"any": "max", "all": "min"}.get(descriptor.op, descriptor.op)

@@ -25,9 +25,12 @@ def _refusal(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.Resize, dtypes=MOVABLE, check=_refusal)
 def resize(job: Job) -> list[Variants]:
-    descriptor, x, output = job.layer.descriptor, job.layer.inputs[0], job.layer.outputs[0].info
+    descriptor = job.layer.descriptor
+    x = job.layer.inputs[0]
+    output = job.layer.outputs[0].info
     assert isinstance(descriptor, layers.Resize)
-    axes, fixed = descriptor.moved_axes(x.info), descriptor.is_fixed_point(x.info)
+    axes = descriptor.moved_axes(x.info)
+    fixed = descriptor.is_fixed_point(x.info)
     taps = {axis: (descriptor.integer_taps if fixed else descriptor.taps)(axis, x.info.sizes[axis]) for axis in axes}
     width = indexing.vector_width(x.info.sizes[-1]) if axes and axes[-1] != x.info.rank - 1 else 1
     scalar = "int" if fixed else "float"
@@ -53,10 +56,12 @@ def resize(job: Job) -> list[Variants]:
         total = code.let(vector_type(scalar, width), "0", "total")
         with contextlib.ExitStack() as loops:
             for axis in axes:
-                count, (places, weights) = taps[axis][0].shape[1], tables(code, axis)
+                count = taps[axis][0].shape[1]
+                places, weights = tables(code, axis)
                 tap = loops.enter_context(code.loop("tap", count, unroll=count == 2))
                 entry = code.let("uint", f"{positions[axis]} * {count} + {tap}", "entry")
-                positions[axis], weight = f"{places}[{entry}]", code.let(scalar, f"{weight} * {weights}[{entry}]")
+                positions[axis] = f"{places}[{entry}]"
+                weight = code.let(scalar, f"{weight} * {weights}[{entry}]")
             code.line(f"{total} += convert_{vector_type(scalar, width)}({load(code, positions)}) * {weight};")
         bits = WEIGHT_BITS * len(axes)
         return code.lanes(scalar, f"({total} + {1 << bits >> 1}) >> {bits}" if fixed else total, width)

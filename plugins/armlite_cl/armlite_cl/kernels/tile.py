@@ -56,7 +56,10 @@ class Tile:
     """A work item's sums. Its rows and vectors interleave with its neighbours', so that their accesses coalesce."""
 
     def __init__(self, code: Code, product: Product, tiling: Tiling) -> None:
-        self.code, self.product, self.tiling, self.extent = code, product, tiling, product.extent
+        self.code = code
+        self.product = product
+        self.tiling = tiling
+        self.extent = product.extent
         self.vector_type = f"{product.scalar}4"
         group = code.let("uint", "get_group_id(0)", "group")
         batch, block_row, block_column = indexing.coordinates(group, tiling.grid(self.extent))
@@ -86,7 +89,9 @@ class Tile:
 
     def accumulate(self, left: Callable[[str], str], right: Callable[[str, int], str]) -> None:
         """Add one quad of depth. `left` loads for a row of the block, and `right` for a vector and a lane."""
-        code, tiling, lefts = self.code, self.tiling, self.code.name("left")
+        code = self.code
+        tiling = self.tiling
+        lefts = self.code.name("left")
         code.line(f"{self.vector_type} {lefts}[{tiling.rows}];")
         with code.loop("i", tiling.rows, unroll=True) as i:
             code.line(f"{lefts}[{i}] = {left(self._row(i))};")

@@ -32,7 +32,10 @@ class _Fetcher:
     """One operand's way from global memory, through the work items' registers, to local memory."""
 
     def __init__(self, tile: Tile, stage: Stage, is_left: bool) -> None:
-        self._tile, self._stage, self._is_left, tiling = tile, stage, is_left, tile.tiling
+        self._tile = tile
+        self._stage = stage
+        self._is_left = is_left
+        tiling = tile.tiling
         self._shape = (tiling.block_rows, stage.quads) if is_left else (4 * stage.quads, tiling.block_vectors)
         self._count = self._shape[0] * self._shape[1]
         self._turns = ceil_div(self._count, tiling.group_size)
@@ -65,7 +68,10 @@ class _Fetcher:
     @contextlib.contextmanager
     def _shares(self) -> Iterator[tuple[str, str, str]]:
         """Each vector that falls to this work item: its register, and its two coordinates in the stage."""
-        code, item, size, length = self._tile.code, self._tile.item, self._tile.tiling.group_size, self._shape[1]
+        code = self._tile.code
+        item = self._tile.item
+        size = self._tile.tiling.group_size
+        length = self._shape[1]
         with code.loop("turn", self._turns, unroll=True) as turn:
             number = code.let("uint", f"{item} + {turn} * {size}", "number")
             outer, inner = indexing.coordinates(number, self._shape)

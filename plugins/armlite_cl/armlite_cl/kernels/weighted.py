@@ -70,7 +70,9 @@ class PackedWeights:
 def finish(job: Job, code: Code, index: str, channel: str, sums: Sequence[str]) -> None:
     """Add the bias to the sums of neighbouring channels, requantise or clamp them, and store them."""
     layer, width = job.layer, len(sums)
-    descriptor, output, scalar = layer.descriptor, layer.outputs[0].info, sum_type(layer)
+    descriptor = layer.descriptor
+    output = layer.outputs[0].info
+    scalar = sum_type(layer)
     assert isinstance(descriptor, _Weighted)
     for bias in layer.inputs[2:]:
         offsets = code.lanes(c_type(bias.dtype), code.read(bias).load(channel, width), width)

@@ -20,7 +20,9 @@ def tap_place(
     batch_stride, *strides, _ = indexing.dense_strides((1, *window.input, channels))
     corners, reaches, tests = [], [], []
     for axis, size in enumerate(window.input):
-        stride, dilation, (before, _) = window.strides[axis], window.dilations[axis], window.pads[axis]
+        stride = window.strides[axis]
+        dilation = window.dilations[axis]
+        before, _ = window.pads[axis]
         corners.append(f"({output[axis]} * {stride} - {before})")
         reaches.append(f"({tap[axis]} * {dilation})")
         if before or overhang or (window.output[axis] - 1) * stride + (window.kernel[axis] - 1) * dilation >= size:

@@ -79,7 +79,9 @@ class Builder(Listing):
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start < stop <= start + step:
             yield self.index(start)
             return
-        counter, body, after = self.variable(start), self.label(), self.label()
+        counter = self.variable(start)
+        body = self.label()
+        after = self.label()
         self.branch(self.index(start) < stop, body, after)
         self.place(body)
         index = counter.value

@@ -12,7 +12,8 @@ SEGMENT_BYTES = 16
 
 def pick(sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
     """A vector from pairs of a source's position and a lane in it. The sources have one type."""
-    used, lanes = list(dict.fromkeys(source for source, _ in picks)), sources[0].type.lanes
+    used = list(dict.fromkeys(source for source, _ in picks))
+    lanes = sources[0].type.lanes
     if len(used) <= 2:
         order = [lane + lanes * used.index(source) for source, lane in picks]
         return sources[used[0]].shuffle(order, sources[used[1]] if len(used) == 2 else None)

@@ -206,7 +206,8 @@ class Value:
 
 def vector(scalars: Sequence[Value], lanes: int | None = None) -> Value:
     """A vector whose first lanes are these scalars."""
-    type, code = scalars[0].type.times(lanes or len(scalars)), scalars[0].code
+    type = scalars[0].type.times(lanes or len(scalars))
+    code = scalars[0].code
     if type.lanes == 1:
         return scalars[0]
     result = Value(code, type, "poison")

@@ -73,7 +73,8 @@ class AttentionHead(Kernel):
     ) -> list[Value]:
         """Fill in the scores, and give each query's greatest."""
         lanes, pitch = self.dot.lanes, self.heads * self.key_size
-        peaks, zeros = self._variables(b, -math.inf), [b.constant(F32.times(lanes), 0)] * self.vectors
+        peaks = self._variables(b, -math.inf)
+        zeros = [b.constant(F32.times(lanes), 0)] * self.vectors
         with b.loop(0, keys, self.key_rows) as tile_start:
             top = tile_start.min(keys - self.key_rows)
             corner, own = key + top * pitch, scores + top * self.width

@@ -28,8 +28,11 @@ class Border(Kernel):
 
     def emit(self, b: Builder, target: Target) -> None:
         first, end, height = b.integer(), b.integer(), b.integer()
-        source, padding, output = b.pointer(self.source), b.pointer(self.source), b.pointer(self.output)
-        lanes, stop = target.vector_bytes // self.output.itemsize, min(self.before + self.length, self.pitch)
+        source = b.pointer(self.source)
+        padding = b.pointer(self.source)
+        output = b.pointer(self.output)
+        lanes = target.vector_bytes // self.output.itemsize
+        stop = min(self.before + self.length, self.pitch)
         fill = as_source(padding.broadcast(lanes), self.output)
         with b.loop(first, end) as y:
             row, inside = output + (y - first) * self.pitch, y.within(height)

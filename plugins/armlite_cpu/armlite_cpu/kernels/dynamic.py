@@ -27,8 +27,13 @@ class QuantizeRanges(Kernel):
 
     def emit(self, b: Builder, target: Target) -> None:
         first, end, length = b.integer(), b.integer(), b.integer()
-        source, output, repeats = b.pointer(F32), b.pointer(self.output), b.integer()
-        scales, zero_points, part_start, part_stop = b.pointer(F32), b.pointer(I32), b.integer(), b.integer()
+        source = b.pointer(F32)
+        output = b.pointer(self.output)
+        repeats = b.integer()
+        scales = b.pointer(F32)
+        zero_points = b.pointer(I32)
+        part_start = b.integer()
+        part_stop = b.integer()
         with b.loop(first, end) as stretch:
             values, results = source + stretch * length, output + stretch * length
             scale, zero_point = self._parameters(*self._extremes(b, values, length))
@@ -47,7 +52,9 @@ class QuantizeRanges(Kernel):
         low, high, spoilt = (b.variable(b.constant(F32.times(self.width), 0)) for _ in range(3))
         with b.loop(0, length, self.width) as start:
             x = (values + start.min(length - self.width)).load(self.width)
-            low.value, high.value, spoilt.value = low.value.min(x), high.value.max(x), x.mul_add(0.0, spoilt.value)
+            low.value = low.value.min(x)
+            high.value = high.value.max(x)
+            spoilt.value = x.mul_add(0.0, spoilt.value)
         return low.value.fold(Value.min), high.value.fold(Value.max) + spoilt.value.fold(Value.__add__)
 
     def _parameters(self, low: Value, high: Value) -> tuple[Value, Value]:

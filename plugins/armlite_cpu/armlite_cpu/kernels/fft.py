@@ -42,7 +42,8 @@ class FftLines(Kernel):
 
     def twiddles(self) -> Array:
         """`[stages, 2, length / 2]`."""
-        places, strides = np.arange(self.length // 2), np.array(self.strides, int)[:, None]
+        places = np.arange(self.length // 2)
+        strides = np.array(self.strides, int)[:, None]
         angles = places // strides * strides * ((2 if self.inverse else -2) * np.pi / self.length)
         return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
@@ -62,7 +63,8 @@ class FftLines(Kernel):
     def _load(self, b: Builder, source: Pointer, planes: Planes, lanes: int) -> None:
         with b.loop(0, 2 * self.length, lanes) as at:
             (planes[0] + at).store(b.constant(F32.times(lanes), 0))
-        parts, width = 2 - self.real_source, lanes if self.inner == 1 else 1
+        parts = 2 - self.real_source
+        width = lanes if self.inner == 1 else 1
 
         def piece(at: Index, count: int) -> None:
             values = (source + at * (parts * self.inner)).load(parts * width)

@@ -72,7 +72,9 @@ class Prefetcher:
     """Spreads requests for the next panel over the work on this one."""
 
     def __init__(self, b: Builder, start: Pointer, stride: Value) -> None:
-        self._start, self._stride, self._offset = start, stride, b.variable(0)
+        self._start = start
+        self._stride = stride
+        self._offset = b.variable(0)
 
     def tick(self) -> None:
         (self._start + self._offset.value).prefetch()
@@ -97,7 +99,8 @@ def multiply_tile(
     size = len(rows) * max(vectors, widest)
     # A small tile has too few sums to hide the latency of adding, so it keeps several sets of them.
     sets = 1 if size > 4 or (isinstance(steps, int) and steps < 32) else 8 // size
-    sets, zeros = min(sets, 4), [[value.like(0) for value in row] for row in initial]
+    sets = min(sets, 4)
+    zeros = [[value.like(0) for value in row] for row in initial]
     sums = [_variables(b, dot.start(zeros if index else initial)) for index in range(sets)]
 
     def advance(first: Index, count: int, tile: list[list[Variable]]) -> None:
@@ -186,8 +189,12 @@ class Gemm(Kernel):
     def emit(self, b: Builder, target: Target) -> None:
         panels, count, block = self.panels, b.integer(), b.integer()
         first_panel, end_panel = b.integer(), b.integer()
-        source, weights, staging, zero_point = b.pointer(self.source), b.pointer(U8), b.pointer(U8), b.integer()
-        code, whole_panels = FormulaCode(b, target, self.formula), panels.columns // panels.width
+        source = b.pointer(self.source)
+        weights = b.pointer(U8)
+        staging = b.pointer(U8)
+        zero_point = b.integer()
+        code = FormulaCode(b, target, self.formula)
+        whole_panels = panels.columns // panels.width
         with b.loop(0, count, block) as block_start:
             # A short last block or tile steps back over the one before it, and so needs no code of its own.
             first = block_start.min(count - self.rows)
@@ -221,7 +228,8 @@ class Gemm(Kernel):
                     sweep(whole_panels, panels.columns % panels.width)
 
     def _stage(self, b: Builder, target: Target, rows: Pointer, height: Value, staged: Pointer) -> Pointer:
-        depth, width = self.panels.depth, target.vector_bytes // staged.type.itemsize
+        depth = self.panels.depth
+        width = target.vector_bytes // staged.type.itemsize
 
         def convert(source: Pointer, output: Pointer, count: Index) -> None:
             with b.loop(0, count, width) as at:
@@ -256,7 +264,8 @@ class Gemm(Kernel):
         self, b: Builder, row: Pointer, packed: Pointer, columns: int, corrections: Pointer, ahead: Prefetcher | None
     ) -> Tile:
         panels, dot = self.panels, self.panels.dot
-        vectors, initial = ceil_div(columns, dot.lanes), packed.cast(panels.initial)
+        vectors = ceil_div(columns, dot.lanes)
+        initial = packed.cast(panels.initial)
         biases = [(initial + index * dot.lanes).load(dot.lanes) for index in range(vectors)]
         weights = (initial + vectors * dot.lanes).cast(dot.weight)
         rows = [row + index * self.row_stride for index in range(self.rows)]

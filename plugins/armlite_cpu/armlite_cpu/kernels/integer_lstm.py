@@ -10,7 +10,12 @@ from armlite_cpu.ir.values import Pointer, Value, vector
 from armlite_cpu.kernels.recurrent import Cells, Frame
 
 # The first row of each group among the vectors. A multiplier takes three rows: mantissa, left shift, right shift.
-FROM_INPUT, FROM_STATE, TO_HIDDEN, TO_PROJECTED, PROJECTION_BIAS, ROWS = 0, 12, 24, 27, 30, 31
+FROM_INPUT = 0
+FROM_STATE = 12
+TO_HIDDEN = 24
+TO_PROJECTED = 27
+PROJECTION_BIAS = 30
+ROWS = 31
 
 
 class Numbers(NamedTuple):

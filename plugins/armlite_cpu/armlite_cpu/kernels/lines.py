@@ -106,7 +106,8 @@ class LineKernel(Kernel):
 
     def emit(self, b: Builder, target: Target) -> None:
         first, end, length, inner = (b.integer() for _ in range(4))
-        compute, width = self.prepare(b, target, b.pointer(self.source), b.pointer(self.output)), self.walk.width
+        compute = self.prepare(b, target, b.pointer(self.source), b.pointer(self.output))
+        width = self.walk.width
         with b.loop(first, end) as item:
             if self.walk.along:
                 compute(Lines(b, self.walk, length, b.index(1), item, b.index(0)))

@@ -50,11 +50,11 @@ class MatVec:
 
     def pack(self, weights: Array, scales: Array) -> Array:
         """`weights` is `[gates * units, depth]`."""
-        columns, width, group = self.gates * self.pitch, _PANEL_VECTORS * self.dot.lanes, self.dot.group
-        grown, factors = (
-            np.zeros((self.gates, self.pitch, self.steps * group), weights.dtype),
-            np.zeros((self.gates, self.pitch), "f4"),
-        )
+        columns = self.gates * self.pitch
+        width = _PANEL_VECTORS * self.dot.lanes
+        group = self.dot.group
+        grown = np.zeros((self.gates, self.pitch, self.steps * group), weights.dtype)
+        factors = np.zeros((self.gates, self.pitch), "f4")
         grown[:, : self.units, : self.depth] = weights.reshape(self.gates, self.units, self.depth)
         factors[:, : self.units] = np.broadcast_to(scales, len(weights)).reshape(self.gates, self.units)
         by_column = grown.reshape(columns, self.steps, group)
@@ -63,7 +63,9 @@ class MatVec:
 
     def emit(self, b: Builder, row: Pointer, matrix: Pointer, sums: Pointer, staging: Pointer) -> None:
         """Write float32 sums or, in integers, int32 ones. `staging` holds the row once it is quantised."""
-        dot, lanes, columns = self.dot, self.dot.lanes, self.gates * self.pitch
+        dot = self.dot
+        lanes = self.dot.lanes
+        columns = self.gates * self.pitch
         scale = None
         if self.arithmetic in ("symmetric", "asymmetric"):
             quantizer = _RowQuantizer(self.arithmetic == "symmetric", I16, lanes)
@@ -74,7 +76,8 @@ class MatVec:
             totals = [b.variable(b.constant(dot.sums.times(lanes), 0)) for _ in range(width // lanes)]
             own = weights + start * (self.steps * dot.group)
             with b.loop(0, self.steps) as step:
-                inputs, line = dot.load_inputs(row + step * dot.group), own + step * (width * dot.group)
+                inputs = dot.load_inputs(row + step * dot.group)
+                line = own + step * (width * dot.group)
                 for index, total in enumerate(totals):
                     column = (line + index * lanes * dot.group).load(lanes * dot.group).to(dot.weight)
                     total.value = dot.multiply(total.value, inputs, column)

@@ -83,7 +83,9 @@ class TableSoftmaxLines(LineKernel):
 
     def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
         table, numbers, local = b.pointer(I32), b.pointer(F32), b.pointer(I32)
-        multiplier, zero_point, width = numbers.load(), (numbers + 1).load(), self.walk.width
+        multiplier = numbers.load()
+        zero_point = (numbers + 1).load()
+        width = self.walk.width
         lowest = b.constant(self.source, extreme_of(target, "max", self.source)[1])
 
         def compute(lines: Lines) -> None:
@@ -176,7 +178,9 @@ class LocalResponseLines(LineKernel):
     after: int
 
     def prepare(self, b: Builder, target: Target, source: Pointer, output: Pointer) -> Callable[[Lines], None]:
-        numbers, local, width = b.pointer(F32), b.pointer(F32), self.walk.width
+        numbers = b.pointer(F32)
+        local = b.pointer(F32)
+        width = self.walk.width
         bias, alpha, power = ((numbers + index).load() for index in range(3))
 
         def compute(lines: Lines) -> None:

@@ -24,11 +24,15 @@ class PackPanels(Kernel):
 
     def emit(self, b: Builder, target: Target) -> None:
         panels, dot, lanes = self.panels, self.panels.dot, self.panels.dot.lanes
-        source, zero_point, other_zero_point, output = b.pointer(self.source), b.integer(), b.integer(), b.pointer(U8)
+        source = b.pointer(self.source)
+        zero_point = b.integer()
+        other_zero_point = b.integer()
+        output = b.pointer(U8)
         floats = self.source.kind == "f"
 
         def panel(column: Index, count: int) -> None:
-            vectors, head = ceil_div(count, lanes), (output + column * panels.column_bytes).cast(dot.sums)
+            vectors = ceil_div(count, lanes)
+            head = (output + column * panels.column_bytes).cast(dot.sums)
             weights = (head + vectors * lanes).cast(dot.weight)
             totals = [b.variable(b.constant(dot.sums.times(lanes), 0)) for _ in range(vectors)]
 

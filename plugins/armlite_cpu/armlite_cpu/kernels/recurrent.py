@@ -107,7 +107,8 @@ class Walk(Kernel):
         lengths = self.lengths and b.pointer(self.lengths)
         hidden, cell, spare, staging = ((work + index * self.pitch).cast(self.held) for index in range(4))
         frame = Frame(b, matrices, vectors, hidden, cell, spare, staging, (work + 4 * self.pitch).cast(self.summed))
-        zeros, width = (self.hidden_zero(frame), b.constant(self.held, 0)), self.sizes[0]
+        zeros = (self.hidden_zero(frame), b.constant(self.held, 0))
+        width = self.sizes[0]
         with b.loop(0, 4 * self.pitch, self.lanes) as at:
             (work + at).store(b.constant(I32.times(self.lanes), 0))
         with b.loop(first, end) as sequence:

@@ -38,10 +38,15 @@ class Interpolate(Kernel):
 
     def emit(self, b: Builder, target: Target) -> None:
         first, end, pixels, source_pitch = (b.integer() for _ in range(4))
-        source, output, local, pitch = b.pointer(self.type), b.pointer(self.type), b.pointer(self.sums), b.integer()
+        source = b.pointer(self.type)
+        output = b.pointer(self.type)
+        local = b.pointer(self.sums)
+        pitch = b.integer()
         rows, row_weights, columns, column_weights = map(b.pointer, (I32, self.sums) * 2)
         ends = b.pointer(I32)
-        taps, length, held = self.row_taps, pixels * self.channels, b.array(I64, self.row_taps)
+        taps = self.row_taps
+        length = pixels * self.channels
+        held = b.array(I64, self.row_taps)
         held.store(b.constant(I64.times(taps), -1))
         following = b.variable(first)
         with b.forever() as done:
@@ -66,11 +71,13 @@ class Interpolate(Kernel):
         self, b: Builder, target: Target, source: Pointer, output: Pointer, pixels: Value, tables: Sequence[Pointer]
     ) -> None:
         """Each pixel's last vector spills into the next pixel, which then overwrites it."""
-        taps, lanes = self.column_taps, min(target.lanes, 1 << (self.channels - 1).bit_length())
+        taps = self.column_taps
+        lanes = min(target.lanes, 1 << (self.channels - 1).bit_length())
         with b.loop(0, pixels) as pixel:
             columns, weights = ([(table + pixel * taps + tap).load() for tap in range(taps)] for table in tables)
             neighbours = [source + column.to(I64) * self.channels for column in columns]
-            result, weights = output + pixel * self.channels, [weight.splat(lanes) for weight in weights]
+            result = output + pixel * self.channels
+            weights = [weight.splat(lanes) for weight in weights]
 
             def piece(start: Index, length: int) -> None:
                 for at in range(0, length, lanes):
@@ -84,7 +91,8 @@ class Interpolate(Kernel):
         if self.sums == I32:
             # With this many more bits in the weights, the result is the top byte whatever its sign.
             spare = 24 - 2 * WEIGHT_BITS
-            base, slope = (values[0] << (WEIGHT_BITS + spare)) + (1 << 23), (values[1] - values[0]) << spare
+            base = (values[0] << (WEIGHT_BITS + spare)) + (1 << 23)
+            slope = (values[1] - values[0]) << spare
             return lambda weights: ((slope * (weights + 1).load() + base).to(U32) >> 24).to(self.type)
 
         def blend(weights: Pointer) -> Value:

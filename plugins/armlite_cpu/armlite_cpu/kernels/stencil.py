@@ -52,7 +52,9 @@ class Stencil(Kernel):
     def emit(self, b: Builder, target: Target) -> None:
         window, first, end = self.window, b.integer(), b.integer()
         source, padding, weights = b.pointer(self.source), b.pointer(self.source), b.pointer(U8)
-        code, (height, width), lanes = FormulaCode(b, target, self.formula), window.output, self.taps.lanes
+        code = FormulaCode(b, target, self.formula)
+        height, width = window.output
+        lanes = self.taps.lanes
         block_bytes = lanes * self.taps.sums.itemsize + window.kernel[0] * self.row_bytes
         with b.loop(first, end) as row, b.loop(0, width, self.pixels) as tile_start:
             picture, y = b.unravel(row, [height])
@@ -68,7 +70,8 @@ class Stencil(Kernel):
 
             def block(channel: Index, count: int) -> None:
                 packed = (weights + channel * (block_bytes // lanes)).cast(self.taps.sums)
-                sums, factors = self.taps.start(packed.load(lanes), self.pixels), (packed + lanes).cast(U8)
+                sums = self.taps.start(packed.load(lanes), self.pixels)
+                factors = (packed + lanes).cast(U8)
                 if unrolled:
                     pixels = functools.cache(lambda kernel_row, column: located[kernel_row](column) + channel)
                     sums = self.taps.advance(sums, pixels, factors.cast(self.taps.weight), len(located), self.columns)
@@ -106,7 +109,8 @@ class Stencil(Kernel):
         channel: Index,
         factors: Pointer,
     ) -> list[Value]:
-        (height, width), sums = self.window.kernel, [b.variable(value) for value in initial]
+        height, width = self.window.kernel
+        sums = [b.variable(value) for value in initial]
         turns = 1 if width <= UNROLLED_WIDTH else width
         with b.loop(0, height) as kernel_row, b.loop(0, turns) as tap:
             line = locate(kernel_row, tap * self.window.dilations[1])

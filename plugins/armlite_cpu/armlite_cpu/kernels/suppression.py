@@ -93,14 +93,13 @@ class Contest:
         best = b.variable(b.constant(F32.times(self.lanes), -math.inf))
         leader = b.variable(b.constant(I32.times(self.lanes), 0))
         with b.loop(0, self.pitch, self.lanes) as at:
-            index, score = (
-                b.constant(I32.times(self.lanes), range(self.lanes)) + at.to(I32),
-                (source + at).load(self.lanes),
-            )
+            index = b.constant(I32.times(self.lanes), range(self.lanes)) + at.to(I32)
+            score = (source + at).load(self.lanes)
             stays, score = judge(at, index, score)
             score = stays.select(score, -math.inf)
             (output + at).store(score)
-            leader.value, best.value = (score > best.value).select(index, leader.value), best.value.max(score)
+            leader.value = (score > best.value).select(index, leader.value)
+            best.value = best.value.max(score)
         greatest = best.value.fold(Value.max)
         return greatest, best.value.equals(greatest).select(leader.value, self.count).fold(Value.min)
 

@@ -117,14 +117,22 @@ class WinogradInput(Kernel):
     pitch: int
 
     def emit(self, b: Builder, target: Target) -> None:
-        scheme, (height, width), type = self.scheme, self.window.input, I16 if self.scheme.integer else F32
-        first, end, source, padding = b.integer(), b.integer(), b.pointer(self.source), b.pointer(self.source)
-        output, lanes, span = b.pointer(type), target.vector_bytes // type.itemsize, range(scheme.span)
+        scheme = self.scheme
+        height, width = self.window.input
+        type = I16 if self.scheme.integer else F32
+        first = b.integer()
+        end = b.integer()
+        source = b.pointer(self.source)
+        padding = b.pointer(self.source)
+        output = b.pointer(type)
+        lanes = target.vector_bytes // type.itemsize
+        span = range(scheme.span)
         with b.loop(first, end) as tile:
             picture, *position = b.unravel(tile, scheme.tiles(self.window))
             top, left = (at * scheme.size - before for at, (before, _) in zip(position, self.window.pads))
             corner = source + ((picture * height + top) * width + left) * self.channels
-            rows, columns = [(top + y).within(height) for y in span], [(left + x).within(width) for x in span]
+            rows = [(top + y).within(height) for y in span]
+            columns = [(left + x).within(width) for x in span]
             pixels = [
                 [(corner + (y * width + x) * self.channels).where(rows[y] & columns[x], padding) for y in span]
                 for x in span
@@ -152,14 +160,15 @@ class WinogradOutput(Kernel):
     formula: Formula
 
     def emit(self, b: Builder, target: Target) -> None:
-        scheme, lanes, type = self.scheme, target.lanes, I32 if self.scheme.integer else F32
+        scheme = self.scheme
+        lanes = target.lanes
+        type = I32 if self.scheme.integer else F32
         first, end, first_channel, end_channel = (b.integer() for _ in range(4))
-        products, code = b.pointer(type), FormulaCode(b, target, self.formula)
-        spoilt, span, whole = (
-            b.variable(b.constant(F32.times(lanes), 0)),
-            range(scheme.span),
-            self.channels // lanes * lanes,
-        )
+        products = b.pointer(type)
+        code = FormulaCode(b, target, self.formula)
+        spoilt = b.variable(b.constant(F32.times(lanes), 0))
+        span = range(scheme.span)
+        whole = self.channels // lanes * lanes
         with b.loop(first, end) as tile:
             position = b.unravel(tile, scheme.tiles(self.window))
 

@@ -27,7 +27,9 @@ def _pool_3d(layer: Layer, graph: Graph, x: Tensor) -> Tensor:
     """Each picture is pooled, and then the depth."""
     descriptor, output = layer.descriptor, layer.outputs[0].info
     assert isinstance(descriptor, layers.Pool3d)
-    (batch, depth, *picture), (strides, dilations), padding = x.info.sizes, descriptor.steps(), descriptor.padding
+    batch, depth, *picture = x.info.sizes
+    strides, dilations = descriptor.steps()
+    padding = descriptor.padding
     flat = partial(
         layers.Pool2d, op=descriptor.op, count_padding=descriptor.count_padding, ceil_mode=descriptor.ceil_mode
     )

@@ -120,7 +120,8 @@ class Lowering:
 
 def _widens_channels(layer: Layer) -> bool:
     """Whether it only appends constant channels, few enough that reading as many past the end stays in the slack."""
-    pad, source = layer.descriptor, layer.inputs[0].info if layer.inputs else None
+    pad = layer.descriptor
+    source = layer.inputs[0].info if layer.inputs else None
     if not isinstance(pad, Pad) or pad.mode != "constant" or source is None or source.rank < 2 or not source.size:
         return False
     *others, (before, after) = pad.pads

@@ -79,7 +79,9 @@ def lower_unsuited(lowering: Lowering, layer: Layer) -> None:
 def lower_if(lowering: Lowering, layer: Layer) -> None:
     descriptor, flow = layer.descriptor, _Flow(lowering, layer)
     assert isinstance(descriptor, layers.If)
-    (flag, *operands), otherwise, end = map(lowering.address, layer.inputs), flow.label(), flow.label()
+    flag, *operands = map(lowering.address, layer.inputs)
+    otherwise = flow.label()
+    end = flow.label()
     flow.jump_unless(flag, otherwise)
     flow.assign(layer.outputs, lowering.inline(layer, descriptor.then_body, operands))
     flow.jump(end)
@@ -90,10 +92,15 @@ def lower_if(lowering: Lowering, layer: Layer) -> None:
 
 @LAYERS.register(layers.While, check=_check)
 def lower_while(lowering: Lowering, layer: Layer) -> None:
-    descriptor, flow, count = layer.descriptor, _Flow(lowering, layer), len(layer.outputs)
+    descriptor = layer.descriptor
+    flow = _Flow(lowering, layer)
+    count = len(layer.outputs)
     assert isinstance(descriptor, layers.While)
     values = [lowering.address(tensor) for tensor in (*layer.outputs, *layer.inputs[count:])]
-    outer, start, end, limit = lowering.turns_left, flow.label(), flow.label(), limits.loop_iterations
+    outer = lowering.turns_left
+    start = flow.label()
+    end = flow.label()
+    limit = limits.loop_iterations
     flow.assign(layer.outputs, [lowering.address(tensor) for tensor in layer.inputs[:count]])
     lowering.turns_left = turns_left = outer or lowering.temporary(8)
     if outer is None:

@@ -36,10 +36,12 @@ def lower_convolution(lowering: Lowering, layer: Layer) -> None:
     if has_narrow_groups(lowering, layer):
         lower_narrow_groups(lowering, layer)
         return
-    descriptor, count = layer.descriptor, math.prod(layer.outputs[0].info.sizes[:-1])
+    descriptor = layer.descriptor
+    count = math.prod(layer.outputs[0].info.sizes[:-1])
     window, groups = None, 1
     if isinstance(descriptor, layers.Conv2d | layers.Conv3d):
-        window, groups = laid_flat(descriptor.window(layer.input_infos)), descriptor.groups
+        window = laid_flat(descriptor.window(layer.input_infos))
+        groups = descriptor.groups
         if window.input == window.output and set(window.kernel + window.strides) == {1}:
             window = None
     dynamic = window is None and is_dynamic_range(layer.input_infos)
@@ -88,7 +90,8 @@ def _by_rows(lowering: Lowering, epilogue: Epilogue, window: Window | None, grou
         block = product.even_block(stop - start, gathered=True) if patches else stop - start
         staging, gathered = chunk.local(product.staging_bytes(), block * patches.row_bytes if patches else 0)
         for at in range(start, stop, block):
-            first, end = max(min(at, stop - product.rows), start), min(at + block, stop)
+            first = max(min(at, stop - product.rows), start)
+            end = min(at + block, stop)
             for group in range(groups):
                 own = x.address + group * (channels // groups) * itemsize
                 if patches:

@@ -67,12 +67,14 @@ def lower_suppression(lowering: Lowering, layer: Layer) -> None:
         return graph.apply(layers.Concat(axis=1), *(graph.apply(end, *corners) for end in ends)), scores
 
     batch, classes, count = layer.inputs[1].info.sizes
-    contest, limit = Contest(count, 1, lowering.target.lanes, soft=descriptor.sigma > 0), descriptor.limit
+    contest = Contest(count, 1, lowering.target.lanes, soft=descriptor.sigma > 0)
+    limit = descriptor.limit
     decay = -0.5 / descriptor.sigma if contest.soft else 0
     thresholds = _thresholds(
         descriptor.score_threshold, descriptor.iou_threshold, decay, overlap_counts=descriptor.inclusive
     )
-    inputs, outputs = _prepare(lowering, layer, ordered), [*map(lowering.address, layer.outputs)]
+    inputs = _prepare(lowering, layer, ordered)
+    outputs = [*map(lowering.address, layer.outputs)]
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
         (work,) = chunk.local(contest.work_bytes)
@@ -96,7 +98,8 @@ def lower_detection(lowering: Lowering, layer: Layer) -> None:
     kernel = PickDetections(contest, Type.of(stored.dtype), columns, descriptor.classes)
     limits = descriptor.detections, descriptor.per_class or descriptor.detections, layer.outputs[1].info.sizes[1]
     thresholds = _thresholds(descriptor.score_threshold, descriptor.iou_threshold, score_counts=True)
-    inputs, others = _prepare(lowering, layer, decoded), [*map(lowering.address, (stored, *layer.outputs))]
+    inputs = _prepare(lowering, layer, decoded)
+    others = [*map(lowering.address, (stored, *layer.outputs))]
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
         chunk.call(kernel, start, stop, *limits, *inputs, thresholds, *chunk.local(contest.work_bytes), *others)

@@ -18,7 +18,8 @@ def _check(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.DynamicQuantize, check=_check)
 def lower_dynamic_quantize(lowering: Lowering, layer: Layer) -> None:
-    length, wide_zero_point = layer.inputs[0].info.size, lowering.temporary(4)
+    length = layer.inputs[0].info.size
+    wide_zero_point = lowering.temporary(4)
     source, values, scale, zero_point = map(lowering.address, layer.inputs + layer.outputs)
     kernel = QuantizeRanges(False, U8, min(4 * lowering.target.lanes, floor_power(length)))
 

@@ -29,7 +29,8 @@ def lower_elementwise(lowering: Lowering, layer: Layer) -> None:
     if tabulated := table_chain(lowering, layer) or ((layer,) if needs_table(layer) else ()):
         lower_table(lowering, tabulated)
         return
-    chain, draft = (layer, *followers(lowering, layer, lambda later: not expression.refusal(later))), Expression()
+    chain = (layer, *followers(lowering, layer, lambda later: not expression.refusal(later)))
+    draft = Expression()
     write_layers(lowering, draft, chain)
     result = chain[-1].outputs[0]
     sizes, (own, *strides) = merge_axes(result.info.sizes, [result.info.sizes, *(s.shape for s in draft.sources)])

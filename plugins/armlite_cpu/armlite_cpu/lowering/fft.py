@@ -38,17 +38,21 @@ def lower_fft(lowering: Lowering, layer: Layer) -> None:
     if not _by_halving(descriptor):
         lower_as(lowering, layer, lambda graph, signal: _as_product(graph, signal, descriptor.lengths[0]))
         return
-    source, sizes, kept = lowering.address(x), x.info.sizes, y.info.sizes
+    source = lowering.address(x)
+    sizes = x.info.sizes
+    kept = y.info.sizes
     for back, length in enumerate(reversed(descriptor.lengths), 1):
         if back == 1 or (length, sizes[-back]) != (1, 1):
-            real, inner = back == 1 and x.dtype == np.float32, math.prod(kept[len(kept) - back + 1 :])
+            real = back == 1 and x.dtype == np.float32
+            inner = math.prod(kept[len(kept) - back + 1 :])
             kernel = FftLines(length, sizes[-back], kept[-back], inner, real, descriptor.inverse)
             source = _add_pass(lowering, layer, kernel, math.prod(sizes[:-back]) * inner, source)
     lowering.alias(y, source)
 
 
 def _add_pass(lowering: Lowering, layer: Layer, kernel: FftLines, lines: int, source: Address) -> Address:
-    output, twiddles = lowering.temporary(8 * lines * kernel.kept), constant(kernel.twiddles())
+    output = lowering.temporary(8 * lines * kernel.kept)
+    twiddles = constant(kernel.twiddles())
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
         chunk.call(kernel, start, stop, source, output, twiddles, *chunk.local(kernel.work_bytes))

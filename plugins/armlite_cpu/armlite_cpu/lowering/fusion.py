@@ -90,7 +90,8 @@ class Epilogue:
     """
 
     def __init__(self, lowering: Lowering, layer: Layer) -> None:
-        self._lowering, self._shape = lowering, layer.outputs[0].info.sizes
+        self._lowering = lowering
+        self._shape = layer.outputs[0].info.sizes
         self.draft = Expression()
         self.layers = (layer, *followers(lowering, layer, self._accepts))
         self.result = self.layers[-1].outputs[0]

@@ -34,10 +34,8 @@ def grid_operation(
 
     def slowest_thread(grid: tuple[int, int]) -> float:
         down, across = grid
-        height, width = (
-            ceil_div(tiles, down) / tiles,
-            min(ceil_div(panels, across) * packed.panels.width / packed.panels.columns, 1),
-        )
+        height = ceil_div(tiles, down) / tiles
+        width = min(ceil_div(panels, across) * packed.panels.width / packed.panels.columns, 1)
         cell = (
             cycles * height * width + packed.data.nbytes * width * _FETCH_CYCLES_PER_BYTE + rows * height * row_cycles
         )

@@ -29,11 +29,14 @@ def lower_narrow_groups(lowering: Lowering, layer: Layer) -> None:
     descriptor, (x, weights, *bias), (result,) = layer.descriptor, layer.inputs, layer.outputs
     assert isinstance(descriptor, layers.Conv2d)
     (batch, height, width, channels), (made, *_, taken) = x.info.sizes, weights.info.sizes
-    window, graph, itemsize = descriptor.window(layer.input_infos), Graph(), x.dtype.itemsize
+    window = descriptor.window(layer.input_infos)
+    graph = Graph()
+    itemsize = x.dtype.itemsize
     rows = graph.input("x", x.info.with_shape((batch, height * taken, width, made)))
     sizes = batch * height, taken, width, descriptor.groups, made // descriptor.groups
     reads = (step * itemsize for step in (width * channels, 1, channels, taken, 0))
-    axes, spread = list(map(Axis, sizes, reads, dense_strides(sizes, itemsize))), lowering.temporary(rows.info.nbytes)
+    axes = list(map(Axis, sizes, reads, dense_strides(sizes, itemsize)))
+    spread = lowering.temporary(rows.info.nbytes)
     add_copies(lowering, layer, "spread groups", [Copy(lowering.address(x), spread, axes, itemsize)])
     (top, bottom), sides = window.pads
     depthwise = layers.DepthwiseConv2d(

@@ -76,8 +76,12 @@ class LineWork:
 
 
 def add_lines(lowering: Lowering, layer: Layer, work: LineWork) -> None:
-    (outer, length, inner), x, result = work.extent, layer.inputs[0], layer.outputs[0]
-    source, output, lanes = lowering.address(x), lowering.address(result), lowering.target.lanes
+    outer, length, inner = work.extent
+    x = layer.inputs[0]
+    result = layer.outputs[0]
+    source = lowering.address(x)
+    output = lowering.address(result)
+    lanes = lowering.target.lanes
     turns = inner == 1 and length < work.short and outer >= 2 * lanes
     if inner == 1 and not turns:
         walk = Walk(True, _width_along(length, work.lanes, lanes))
@@ -117,7 +121,8 @@ def _turn(
     source, output = map(lowering.address, tensors)
     read, written = kernel.source.itemsize, kernel.output.itemsize
     even = ceil_div(rows, ceil_div(rows * length * read, _TURNED_BYTES))
-    block, keeps_lines = min(round_up(even, width), rows), tensors[0].info.size == tensors[1].info.size
+    block = min(round_up(even, width), rows)
+    keeps_lines = tensors[0].info.size == tensors[1].info.size
 
     def transpose(chunk: Chunk, source: Address, output: Address, height: int, width: int, itemsize: int) -> None:
         axes = Axis(height, width * itemsize, itemsize), Axis(width, itemsize, height * itemsize)

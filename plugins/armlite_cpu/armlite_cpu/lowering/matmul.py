@@ -43,18 +43,20 @@ def lower_matmul(lowering: Lowering, layer: Layer) -> None:
     assert isinstance(descriptor, layers.MatMul)
     flags = descriptor.transpose_a, descriptor.transpose_b
     left, right = (_matrices(lowering, layer, tensor, flag) for tensor, flag in zip(layer.inputs, flags))
-    (*batch, rows, columns), depth = output.sizes, a.sizes[-2 if descriptor.transpose_a else -1]
-    dot, epilogue, source = plain_dot(lowering, a.dtype.kind == "f"), Epilogue(lowering, layer), Type.of(a.dtype)
-    panels, draft = Panels(dot, depth, columns, choose_vectors(dot, columns)), epilogue.draft
+    *batch, rows, columns = output.sizes
+    depth = a.sizes[-2 if descriptor.transpose_a else -1]
+    dot = plain_dot(lowering, a.dtype.kind == "f")
+    epilogue = Epilogue(lowering, layer)
+    source = Type.of(a.dtype)
+    panels = Panels(dot, depth, columns, choose_vectors(dot, columns))
+    draft = epilogue.draft
     sums = draft.seed(dot.sums)
     if output.quantization:
         sums = draft.with_number("mul", draft.convert(sums, F32), descriptor.multiplier([a, b], output))
     draft.terms[layer.outputs[0]] = draft.result(sums, output, layers.numerics.NO_CLAMP)
     layout = Packed(panels, np.empty((1, 0), np.uint8))  # each chunk packs its own weights
-    product, pack = (
-        Product(lowering.target, layout, source, depth, epilogue.finish(), rows),
-        PackPanels(panels, Type.of(b.dtype)),
-    )
+    product = Product(lowering.target, layout, source, depth, epilogue.finish(), rows)
+    pack = PackPanels(panels, Type.of(b.dtype))
     lefts, rights = _positions(a.sizes[:-2], batch), _positions(b.sizes[:-2], batch)
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
@@ -68,7 +70,8 @@ def lower_matmul(lowering: Lowering, layer: Layer) -> None:
             own = left + (lefts[matrix] * rows + first) * depth * source.itemsize
             product.call(chunk, own, staging, matrix * rows + first, end - first)
 
-    count, grain = len(lefts) * rows, rows if len(lefts) >= 2 * lowering.threads or rows < 32 else product.rows
+    count = len(lefts) * rows
+    grain = rows if len(lefts) >= 2 * lowering.threads or rows < 32 else product.rows
     cycles = len(lefts) * (product.cycles + depth * columns / dot.lanes)
     lowering.add(Operation(epilogue.layers, product.name, count, cycles, emit, grain, shares_per_thread=2))
 
@@ -105,16 +108,20 @@ def _check_attention(layer: Layer) -> str | None:
 def lower_attention(lowering: Lowering, layer: Layer) -> None:
     descriptor, (query, _, value, *masks) = layer.descriptor, layer.inputs
     assert isinstance(descriptor, layers.Attention)
-    (batch, queries, key_width), (_, keys, value_width), heads = query.info.sizes, value.info.sizes, descriptor.heads
+    batch, queries, key_width = query.info.sizes
+    _, keys, value_width = value.info.sizes
+    heads = descriptor.heads
     *mask_batch, mask_queries, mask_keys = masks[0].info.sizes if masks else (1, 1, 1, 1)
     if masks and masks[0] not in lowering.shared:  # every block of an encoder has the same mask
         lowering.shared[masks[0]] = _matrices(lowering, layer, masks[0], transposed=True)
     mask = lowering.shared[masks[0]] if masks else constant(np.zeros(1, np.float32))
-    dot, sizes = plain_dot(lowering, floats=True), (key_width // heads, value_width // heads)
+    dot = plain_dot(lowering, floats=True)
+    sizes = (key_width // heads, value_width // heads)
     kernel = AttentionHead(dot, 2, min(dot.max_rows(2), 8, keys), heads, *sizes, mask_queries > 1)
     addresses = [lowering.address(tensor) for tensor in (*layer.inputs[:3], *layer.outputs)]
     extents = [(queries, sizes[0]), (keys, sizes[0]), (keys, sizes[1]), (queries, sizes[1])]
-    scale, mask_of = constant(np.array([descriptor.scale], np.float32)), _positions(mask_batch, (batch, heads))
+    scale = constant(np.array([descriptor.scale], np.float32))
+    mask_of = _positions(mask_batch, (batch, heads))
     blocks = ceil_div(queries, kernel.width)
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:

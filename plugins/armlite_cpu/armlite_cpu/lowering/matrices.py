@@ -35,7 +35,8 @@ def pack_layer(
     single_row &= weights.info.size <= _FEW_WEIGHTS or thinner
 
     def make() -> Packed:
-        matrix, initial = centred_weights(layer).reshape(weights.info.sizes[0], -1), initial_sums(layer)
+        matrix = centred_weights(layer).reshape(weights.info.sizes[0], -1)
+        initial = initial_sums(layer)
         if x.type == F32:
             return pack_floats(target, matrix, initial, groups, single_row, target.layer_dot())
         rows = 1 if single_row else 2

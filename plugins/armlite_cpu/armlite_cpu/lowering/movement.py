@@ -71,7 +71,9 @@ def lower_tile(lowering: Lowering, layer: Layer) -> None:
 def lower_concat(lowering: Lowering, layer: Layer) -> None:
     descriptor, (result,) = layer.descriptor, layer.outputs
     assert isinstance(descriptor, layers.Concat)
-    output, strides, copies = lowering.address(result), byte_strides(result), []
+    output = lowering.address(result)
+    strides = byte_strides(result)
+    copies = []
     is_contiguous = math.prod(result.info.sizes[: descriptor.axis]) == 1
     for part in layer.inputs:
         if part.info.size and part not in lowering.delivered and not (is_contiguous and lowering.embed(part, output)):
@@ -119,11 +121,14 @@ def _check_pad(layer: Layer) -> str | None:
 def lower_pad(lowering: Lowering, layer: Layer) -> None:
     descriptor, (x,), (result,) = layer.descriptor, layer.inputs, layer.outputs
     assert isinstance(descriptor, layers.Pad)
-    source, output, itemsize = lowering.address(x), lowering.address(result), x.dtype.itemsize
+    source = lowering.address(x)
+    output = lowering.address(result)
+    itemsize = x.dtype.itemsize
     reads, writes, copies = byte_strides(x), byte_strides(result), []
     for box in itertools.product(*(_pieces(descriptor, *axis) for axis in zip(x.info.sizes, descriptor.pads))):
         axes = [Axis(piece.size, piece.step * read, write) for piece, read, write in zip(box, reads, writes)]
-        at, to = _dot([piece.source for piece in box], reads), _dot([piece.output for piece in box], writes)
+        at = _dot([piece.source for piece in box], reads)
+        to = _dot([piece.output for piece in box], writes)
         copies.append(Copy(source + at, output + to, axes, itemsize))
     if descriptor.mode == "constant":
         fill = constant(descriptor.fill(x.info).reshape(1))
@@ -135,7 +140,8 @@ def lower_pad(lowering: Lowering, layer: Layer) -> None:
 
 def _margins(sizes: Sequence[int], pads: Sequence[tuple[int, int]]) -> Iterator[tuple[list[int], list[int]]]:
     """The corner and the sizes of each box of padding. No two overlap."""
-    full, inside = [size + sum(pad) for size, pad in zip(sizes, pads)], [before for before, _ in pads]
+    full = [size + sum(pad) for size, pad in zip(sizes, pads)]
+    inside = [before for before, _ in pads]
     for axis, (before, after) in enumerate(pads):
         for start, count in ((0, before), (before + sizes[axis], after)):
             yield [*inside[:axis], start], [*sizes[:axis], count, *full[axis + 1 :]]

@@ -42,14 +42,16 @@ def _check_softmax(layer: Layer) -> str | None:
 def lower_softmax(lowering: Lowering, layer: Layer) -> None:
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     assert isinstance(descriptor, layers.Softmax)
-    extent, lanes = extent_along(layer.inputs[0], descriptor.axis), lowering.target.lanes
+    extent = extent_along(layer.inputs[0], descriptor.axis)
+    lanes = lowering.target.lanes
     if descriptor.uses_table(source, output):
         by_table = partial(TableSoftmaxLines, sums=I32 if extent.length < 256 else I64, log=descriptor.log)
         factor = descriptor.slope(source) if descriptor.log else descriptor.multiplier(output)
         arguments = constant(descriptor.table(source)), _floats(float(factor), output.zero_point, output.scale)
         work = LineWork("softmax", extent, by_table, arguments, lanes, 3, short=lanes, staged=extent.length)
     else:
-        kernel, formats = partial(SoftmaxLines, log=descriptor.log), _formats(source, output, descriptor.beta)
+        kernel = partial(SoftmaxLines, log=descriptor.log)
+        formats = _formats(source, output, descriptor.beta)
         work = LineWork(
             "softmax", extent, kernel, [formats], 2 * lanes, 12 / lanes, short=4 * lanes, staged=extent.length
         )
@@ -129,12 +131,12 @@ def _check_local_response(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.LocalResponseNorm, dtypes=("float32",), check=_check_local_response)
 def lower_local_response(lowering: Lowering, layer: Layer) -> None:
-    descriptor, (*leading, channels), lanes = layer.descriptor, layer.inputs[0].info.sizes, lowering.target.lanes
+    descriptor = layer.descriptor
+    *leading, channels = layer.inputs[0].info.sizes
+    lanes = lowering.target.lanes
     assert isinstance(descriptor, layers.LocalResponseNorm)
     kernel = partial(LocalResponseLines, before=descriptor.before, after=descriptor.after)
-    numbers, extent = (
-        _floats(descriptor.bias, descriptor.alpha, -descriptor.beta),
-        Extent(math.prod(leading), channels, 1),
-    )
+    numbers = _floats(descriptor.bias, descriptor.alpha, -descriptor.beta)
+    extent = Extent(math.prod(leading), channels, 1)
     staged = channels + descriptor.before + descriptor.after
     add_lines(lowering, layer, LineWork("local response", extent, kernel, [numbers], lanes, 30 / lanes, staged=staged))

@@ -35,7 +35,8 @@ def _check_top_k(layer: Layer) -> str | None:
 def lower_top_k(lowering: Lowering, layer: Layer) -> None:
     descriptor, (x,) = layer.descriptor, layer.inputs
     assert isinstance(descriptor, layers.TopK)
-    (outer, length, inner), k = extent_along(x, descriptor.axis), descriptor.k
+    outer, length, inner = extent_along(x, descriptor.axis)
+    k = descriptor.k
     kernel = KeepBest(Type.of(x.dtype), Type.of(descriptor.dtype), descriptor.largest)
     addresses = [lowering.address(tensor) for tensor in (x, *layer.outputs)]
 

@@ -49,7 +49,8 @@ def choose_vectors(dot: Dot, columns: int, single_row: bool = False) -> int:
 
 def choose_rows(panels: Panels, count: int) -> int:
     """The height of a tile. A last tile repeats rows, so a lower one can be quicker; it must win clearly."""
-    dot, tallest = panels.dot, min(panels.dot.max_rows(panels.vectors), count)
+    dot = panels.dot
+    tallest = min(panels.dot.max_rows(panels.vectors), count)
 
     def cycles(rows: int) -> float:
         preference = 1 if rows == tallest else 1.02
@@ -117,10 +118,8 @@ def interleave(panels: Panels, weights: Array, initial: Array, data: Array) -> A
             if start == stop:
                 continue
             width = width or round_up(stop - start, dot.lanes)
-            own, count = (
-                slice(group * panels.columns + start, group * panels.columns + stop),
-                ceil_div(stop - start, width),
-            )
+            own = slice(group * panels.columns + start, group * panels.columns + stop)
+            count = ceil_div(stop - start, width)
             region = output[start * panels.column_bytes :][: count * width * panels.column_bytes].reshape(count, -1)
             head = width * panels.initial.itemsize
             region[:, :head] = (

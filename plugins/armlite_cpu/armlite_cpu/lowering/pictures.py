@@ -35,7 +35,9 @@ def window_rows(
     if len(window.input) != 2 or window.input != source.shape[1:3] or window.output != result.shape[1:3]:
         return None
     (height, _), (rows, _) = window.input, window.output
-    stride, reach, (above, _) = window.strides[0], (window.kernel[0] - 1) * window.dilations[0] + 1, window.pads[0]
+    stride = window.strides[0]
+    reach = (window.kernel[0] - 1) * window.dilations[0] + 1
+    above, _ = window.pads[0]
 
     def source_row(row: int, within: int) -> int:
         return row // rows * height + min(max(row % rows * stride - above + within, 0), height)

@@ -41,13 +41,15 @@ class Product:
         if self.is_heavy or panels.panel_bytes > _FIRST_LEVEL_BYTES:
             room = self.target.cache_bytes // 2
         else:
-            room, row_bytes = _FIRST_LEVEL_BYTES, row_bytes + panels.columns * self.bound.formula.output.type.itemsize
+            room = _FIRST_LEVEL_BYTES
+            row_bytes = row_bytes + panels.columns * self.bound.formula.output.type.itemsize
         self.block = max(room // (row_bytes * self.rows), 8 if self.is_heavy else 2) * self.rows
         self._kernels: dict[int, Gemm] = {}
 
     def kernel(self, rows: int) -> Gemm:
         if rows not in self._kernels:
-            row_sums, prefetch = self.packed.zero_point != 0, self.is_heavy and rows > 1 and not self.lines
+            row_sums = self.packed.zero_point != 0
+            prefetch = self.is_heavy and rows > 1 and not self.lines
             panels, formula = self.packed.panels, self.bound.formula
             self._kernels[rows] = Gemm(
                 panels, rows, self.source, self.source_stride, formula, row_sums, prefetch, self.lines

@@ -58,16 +58,15 @@ def lower_recurrent(lowering: Lowering, layer: Layer) -> None:
     descriptor = layer.descriptor
     assert isinstance(descriptor, Recurrent)
     tensors = descriptor.named(layer.inputs)
-    fed, (matrices, packed) = (
-        _input_products(lowering, layer, descriptor),
-        zip(*_matrices(lowering, descriptor, tensors)),
-    )
+    fed = _input_products(lowering, layer, descriptor)
+    matrices, packed = zip(*_matrices(lowering, descriptor, tensors))
     lengths = tensors.get("lengths")
     kernel, vectors = _walk(descriptor, tensors, matrices)
     outer, inner, _ = tensors["x"].info.sizes
     batch, steps, strides = (inner, outer, (inner, 1)) if descriptor.time_major else (outer, inner, (1, inner))
     states = [tensor for pair in zip(layer.inputs[4:], layer.outputs[1:]) for tensor in pair]
-    output, rest = lowering.address(layer.outputs[0]), [*map(lowering.address, filter(None, [*states, lengths]))]
+    output = lowering.address(layer.outputs[0])
+    rest = [*map(lowering.address, filter(None, [*states, lengths]))]
     constants = constant(vectors), *packed
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:

@@ -19,7 +19,8 @@ from armlite_cpu.program import constant
 
 
 def _check_reduce(layer: Layer) -> str | None:
-    descriptor, infos = layer.descriptor, (layer.inputs[0].info, layer.outputs[0].info)
+    descriptor = layer.descriptor
+    infos = (layer.inputs[0].info, layer.outputs[0].info)
     assert isinstance(descriptor, layers.Reduce)
     if infos[0].quantization and (descriptor.op == "prod" or max(info.dtype.itemsize for info in infos) > 2):
         return f"no kernel for {descriptor.label} of quantised {infos[0].dtype}"
@@ -40,7 +41,8 @@ def lower_reduce(lowering: Lowering, layer: Layer) -> None:
         lower_as(lowering, layer, build)
         return
     op = {"any": "max", "all": "min"}.get(descriptor.op, descriptor.op)
-    sums, terms = Type.of(source.dtype), 1 if op in ("max", "min") else extent.length
+    sums = Type.of(source.dtype)
+    terms = 1 if op in ("max", "min") else extent.length
     if source.quantization:
         sums = I32 if terms << sums.bits < 1 << 31 else I64
     elif op not in ("max", "min"):

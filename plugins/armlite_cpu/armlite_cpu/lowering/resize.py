@@ -96,15 +96,20 @@ def _run_ends(rows: Array) -> Array:
 
 def _interpolate(lowering: Lowering, layer: Layer, descriptor: layers.Resize, axes: Sequence[int]) -> None:
     (x,), (result,), lanes = layer.inputs, layer.outputs, lowering.target.lanes
-    sizes, vertical = x.info.sizes, axes[0] if len(axes) == 2 else None
+    sizes = x.info.sizes
+    vertical = axes[0] if len(axes) == 2 else None
     rows, row_weights = _taps(descriptor, x.info, vertical)
     columns, column_weights = _taps(descriptor, x.info, axes[-1])
-    pictures, height = math.prod(sizes[: axes[0]]), 1 if vertical is None else sizes[vertical]
-    rows, row_weights = rows + height * np.arange(pictures)[:, None, None], np.tile(row_weights, (pictures, 1))
+    pictures = math.prod(sizes[: axes[0]])
+    height = 1 if vertical is None else sizes[vertical]
+    rows = rows + height * np.arange(pictures)[:, None, None]
+    row_weights = np.tile(row_weights, (pictures, 1))
     rows, columns = rows.reshape(row_weights.shape).astype(np.int32), columns.astype(np.int32)
     tables = list(map(constant, (rows, row_weights, columns, column_weights, _run_ends(rows))))
-    channels, (count, row_taps) = math.prod(sizes[axes[-1] + 1 :]), row_weights.shape
-    length, addresses = len(columns) * channels, (lowering.address(x), lowering.address(result))
+    channels = math.prod(sizes[axes[-1] + 1 :])
+    count, row_taps = row_weights.shape
+    length = len(columns) * channels
+    addresses = (lowering.address(x), lowering.address(result))
     kernel = Interpolate(Type.of(x.dtype), channels, row_taps, columns.shape[1], min(4 * lanes, floor_power(length)))
     pitch = round_up(length + lanes, 16)
 

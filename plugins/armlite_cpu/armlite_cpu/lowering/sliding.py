@@ -40,11 +40,14 @@ def _reach(window: Window, axis: int, outputs: int) -> int:
 def slides_well(target: Target, window: Window, x: Activations, weights: TensorInfo) -> bool:
     if len(window.kernel) != 2 or (x.magnitude > 255 and x.type.kind != "f"):
         return False
-    (made, *_, taken), middle = weights.sizes, 128 if weights.dtype == np.uint8 else 0
+    made, *_, taken = weights.sizes
+    middle = 128 if weights.dtype == np.uint8 else 0
     dot = gatherer = target.layer_dot() if x.type.kind == "f" else target.byte_dot(2, True)
     if (numerics.parameters(weights)[1] != middle).any():  # only gathered rows have sums to correct for that
         dot, gatherer = target.wide_dot(), target.byte_dot(2, False)
-    vectors, width, depth = choose_vectors(dot, made), window.output[1], math.prod(window.kernel) * taken
+    vectors = choose_vectors(dot, made)
+    width = window.output[1]
+    depth = math.prod(window.kernel) * taken
     tallest, runs = dot.max_rows(vectors), math.prod(_runs(window))
     line_bytes = _reach(window, 1, width) * taken * dot.source.itemsize
     if _reach(window, 0, 1) * line_bytes > target.cache_bytes or depth * made > target.cache_bytes // 2:
@@ -59,16 +62,21 @@ def slides_well(target: Target, window: Window, x: Activations, weights: TensorI
 
 def sliding_operation(lowering: Lowering, epilogue: Epilogue, window: Window, x: Activations) -> Operation:
     layer, (down, across) = epilogue.layers[0], _runs(window)
-    (batch, *_, channels), (height, _), (rows, width) = layer.inputs[0].info.sizes, window.input, window.output
+    batch, *_, channels = layer.inputs[0].info.sizes
+    height, _ = window.input
+    rows, width = window.output
     packed = pack_layer(lowering, layer, x, runs=down * across)
-    source, pitch = packed.panels.dot.source, _reach(window, 1, width) * channels
+    source = packed.panels.dot.source
+    pitch = _reach(window, 1, width) * channels
     border = Border(x.type, source, window.input[1] * channels, window.pads[1][0] * channels, pitch)
     lines = Lines(
         window.strides[0] * pitch, ((down, window.dilations[0] * pitch), (across, window.dilations[1] * channels))
     )
-    bound, stride = finish_product(epilogue, x, packed), window.strides[1] * channels
+    bound = finish_product(epilogue, x, packed)
+    stride = window.strides[1] * channels
     product = Product(lowering.target, packed, source, stride, bound, width, lines=lines)
-    padding, row_bytes = constant(np.array([x.zero_point], x.type.dtype)), pitch * source.itemsize
+    padding = constant(np.array([x.zero_point], x.type.dtype))
+    row_bytes = pitch * source.itemsize
     # Each block copies the rows that it shares with the one before, so it is several windows high.
     most = max(lowering.target.cache_bytes // 8 // row_bytes, 4 * _reach(window, 0, 1)) // window.strides[0] + 1
 
@@ -77,7 +85,8 @@ def sliding_operation(lowering: Lowering, epilogue: Epilogue, window: Window, x:
         for picture, first_row, end_row in spans(start, stop, rows):
             image = x.address + picture * height * border.length * x.type.itemsize
             for first in range(first_row, end_row, most):
-                count, top = min(most, end_row - first), first * window.strides[0] - window.pads[0][0]
+                count = min(most, end_row - first)
+                top = first * window.strides[0] - window.pads[0][0]
                 chunk.call(border, top, top + _reach(window, 0, count), height, image, padding, padded)
                 product.call(chunk, padded, padded, (picture * rows + first) * width, count * width)
 

@@ -59,7 +59,8 @@ def rearranged(
     if all(size == 1 or read == write for size, read, write in zip(sizes, strides, writes)):
         lowering.alias(result, source)
         return []
-    (output, pitch), channels = destination(lowering, result), result.info.sizes[-1]
+    output, pitch = destination(lowering, result)
+    channels = result.info.sizes[-1]
     writes = [write if write < channels * itemsize else write // channels * pitch for write in writes]
     return [Copy(source, output, list(map(Axis, sizes, strides, writes)), itemsize)]
 
@@ -72,7 +73,8 @@ def add_rearranged(lowering: Lowering, layer: Layer, name: str, source: Address,
     def emit_rows(chunk: Chunk, start: int, stop: int) -> None:
         source, output, (batch, rows, *axes), itemsize = copies[0]
         for picture, first, end in spans(start, stop, rows.size):
-            at, to = picture * batch.source + first * rows.source, picture * batch.output + first * rows.output
+            at = picture * batch.source + first * rows.source
+            to = picture * batch.output + first * rows.output
             band = Copy(source + at, output + to, [rows._replace(size=end - first), *axes], itemsize)
             call_copy(chunk, lowering.target, band)
 

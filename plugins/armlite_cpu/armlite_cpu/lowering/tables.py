@@ -40,7 +40,8 @@ def table_chain(lowering: Lowering, head: Layer) -> tuple[Layer, ...]:
 
 
 def lower_table(lowering: Lowering, chain: Sequence[Layer]) -> None:
-    (source,), result = _variables(chain[0]) or chain[0].inputs, chain[-1].outputs[0]
+    (source,) = _variables(chain[0]) or chain[0].inputs
+    result = chain[-1].outputs[0]
     tensors = [tensor for layer in chain for tensor in layer.inputs + layer.outputs]
     recipe = (
         *(layer.descriptor for layer in chain),
@@ -49,7 +50,8 @@ def lower_table(lowering: Lowering, chain: Sequence[Layer]) -> None:
     scalars = [tensor.value for tensor in tensors if tensor.value is not None]
     table = constant(derive(recipe, scalars, lambda: padded_copy(_tabulate(chain, source))), copy=False)
     index, entry = (Type("u", 8 * tensor.dtype.itemsize) for tensor in (source, result))
-    addresses, count = (lowering.address(source), table, lowering.address(result)), result.info.size
+    addresses = (lowering.address(source), table, lowering.address(result))
+    count = result.info.size
     widest = lowering.target.lookup_lanes if index.bits == entry.bits == 8 else 4
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:

@@ -68,7 +68,8 @@ def _phases(window: Window, axis: int) -> list[_Phases]:
         if not distances:  # no tap falls on these phases
             first += len(taps)
             continue
-        start, last = (cropped - first - len(taps)) // stride + 1, (cropped + size - 1 - first) // stride
+        start = (cropped - first - len(taps)) // stride + 1
+        last = (cropped + size - 1 - first) // stride
         start = min(start, distances[0])
         pads = distances[0] - start, max(last - distances[-1] - (window.input[axis] - 1), start - last, 0)
         origin = start * stride + first - cropped
@@ -89,7 +90,9 @@ def _check(layer: Layer) -> str | None:
 
 @LAYERS.register(layers.TransposeConv2d, layers.TransposeConv3d, dtypes=WEIGHTED_TYPES, check=_check)
 def lower_transposed(lowering: Lowering, layer: Layer) -> None:
-    descriptor, x, (result,) = layer.descriptor, layer.inputs[0], layer.outputs
+    descriptor = layer.descriptor
+    x = layer.inputs[0]
+    (result,) = layer.outputs
     assert isinstance(descriptor, Transposed)
     window, graph = descriptor.window(layer.input_infos), Graph()
     parts = list(itertools.product(*(_phases(window, axis) for axis in range(descriptor.dimensions))))
@@ -116,7 +119,9 @@ def _fill_with_bias(lowering: Lowering, layer: Layer) -> None:
     """Set every pixel to what the layer gives where no tap falls."""
     (x, weights, *bias), (result,), descriptor = layer.inputs, layer.outputs, layer.descriptor
     assert isinstance(descriptor, Transposed)
-    graph, channels, itemsize = Graph(folding="all"), result.info.sizes[-1], result.dtype.itemsize
+    graph = Graph(folding="all")
+    channels = result.info.sizes[-1]
+    itemsize = result.dtype.itemsize
     zero = graph.constant(np.full(1, x.info.zero_point, x.dtype), x.info.quantization)
     column = graph.constant(np.zeros((channels, 1), weights.dtype), weights.info.quantization)
     empty_sum = layers.FullyConnected(clamp=descriptor.clamp)
@@ -154,12 +159,15 @@ def _spread(
     part: Sequence[_Phases], sums: Tensor, source: Address, result: Tensor, output: Address, groups: int
 ) -> Iterator[Copy]:
     """The copies that put one convolution's results in their places."""
-    itemsize, channels = result.dtype.itemsize, result.info.sizes[-1] // groups
+    itemsize = result.dtype.itemsize
+    channels = result.info.sizes[-1] // groups
     reads, writes = byte_strides(sums), byte_strides(result)
     group, *phase_strides, _ = dense_strides([groups, *(len(phases.taps) for phases in part), channels], itemsize)
     batch = Axis(result.info.sizes[0], reads[0], writes[0])
     for box in itertools.product(*(phases.pieces() for phases in part)):
-        axes, at, to = [batch, Axis(groups, group, channels * itemsize), Axis(channels, itemsize, itemsize)], 0, 0
+        axes = [batch, Axis(groups, group, channels * itemsize), Axis(channels, itemsize, itemsize)]
+        at = 0
+        to = 0
         for (turns, kept), phases, read, step, write in zip(box, part, reads[1:], phase_strides, writes[1:]):
             axes += Axis(len(turns), read, phases.stride * write), Axis(len(kept), step, write)
             at += turns.start * read + kept.start * step

@@ -72,8 +72,10 @@ def activations(lowering: Lowering, layer: Layer, as_bytes: bool = False) -> Act
     if not is_dynamic_range(layer.input_infos):
         return Activations(lowering.address(x), Type.of(x.dtype), x.info.zero_point)
     axes = range(x.info.rank) if descriptor.dynamic == "tensor" else descriptor.range_axes(x.info.rank)
-    length, type = math.prod(x.info.sizes[axis] for axis in axes), U8 if as_bytes else I16
-    count, rows = x.info.size // length, math.prod(layer.outputs[0].info.sizes[:-1])
+    length = math.prod(x.info.sizes[axis] for axis in axes)
+    type = U8 if as_bytes else I16
+    count = x.info.size // length
+    rows = math.prod(layer.outputs[0].info.sizes[:-1])
     repeats = 1 if count == 1 else rows // count
     kernel = QuantizeRanges(
         descriptor.dynamic == "symmetric", type, min(4 * lowering.target.lanes, floor_power(length))
@@ -125,10 +127,8 @@ def finish_sums(
         sums = _scale_dynamically(draft, layer, x, sums, totals, output)
     elif output.quantization:
         factors = descriptor.multipliers(layer.input_infos, output)
-        sums, largest = (
-            draft.apply("mul", draft.convert(sums, F32), draft.table(factors)),
-            largest * float(factors.max()),
-        )
+        sums = draft.apply("mul", draft.convert(sums, F32), draft.table(factors))
+        largest = largest * float(factors.max())
     else:
         sums = draft.convert(sums, Type.of(output.dtype))
     draft.terms[layer.outputs[0]] = draft.result(sums, output, descriptor.clamp, largest)

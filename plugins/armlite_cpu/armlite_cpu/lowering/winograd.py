@@ -78,7 +78,8 @@ def _product_cycles(target: Target, dot: Dot, rows: int, depth: int, columns: in
 
 
 def _cycles(target: Target, dot: Dot, scheme: Scheme, tiles: int, taken: int, made: int) -> float:
-    positions, vectors = scheme.span**2, ceil_div(taken, target.lanes) + ceil_div(made, target.lanes)
+    positions = scheme.span**2
+    vectors = ceil_div(taken, target.lanes) + ceil_div(made, target.lanes)
     return _product_cycles(target, dot, tiles, taken, made, positions) + tiles * positions * vectors * _TRANSFORM_CYCLES
 
 
@@ -94,14 +95,17 @@ def _suits(scheme: Scheme, layer: Layer) -> bool:
 
 
 def _transform(scheme: Scheme, dot: Dot, layer: Layer, x: Activations) -> Transformed:
-    weights, bias, matrix = centred_weights(layer), initial_sums(layer), scheme.weight_matrix().astype(np.float32)
+    weights = centred_weights(layer)
+    bias = initial_sums(layer)
+    matrix = scheme.weight_matrix().astype(np.float32)
     (made, *_, taken), largest = weights.shape, 0.0
     if scheme.integer:
         largest = float((np.abs(weights).sum(axis=(1, 2, 3)) * 255.0 + np.abs(bias)).max())
         bias = (bias - x.zero_point * weights.sum(axis=(1, 2, 3), dtype=np.int64)).astype(np.int32)
     # Whole vectors of columns leave no lane of the products unwritten.
     columns = round_up(made, dot.lanes)
-    panels, taps = Panels(dot, taken, columns, choose_vectors(dot, columns)), np.zeros((9, columns, taken), np.float32)
+    panels = Panels(dot, taken, columns, choose_vectors(dot, columns))
+    taps = np.zeros((9, columns, taken), np.float32)
     taps[:, :made] = weights.reshape(made, 9, taken).swapaxes(0, 1)
     taps[np.abs(taps) < 2.0**-100] = 0  # or the transform would make denormals
     data = padded((scheme.span, scheme.span, panels.nbytes), np.uint8)
@@ -131,7 +135,8 @@ class _Blocks:
         self._tile_bytes = self._positions * self._position_bytes, self._positions * collect.pitch * 4
 
     def compute(self, chunk: Chunk, start: int, stop: int, columns: range) -> None:
-        block, panels = self._block_size(stop - start), self._packed.panels
+        block = self._block_size(stop - start)
+        panels = self._packed.panels
         inputs, products = chunk.local(*(size * block for size in self._tile_bytes))
         product = self._product(products, block)
         channels = columns.start * panels.width, min(columns.stop * panels.width, self._collect.channels)

@@ -76,7 +76,8 @@ def assembly(kernel: Kernel, target: Target) -> str:
 
 
 def _link(kernels: dict[str, Kernel], target: Target) -> Any:
-    cache, machine = _disk_cache(os.environ.get("ARMLITE_CACHE_DIR")), _machine(target)
+    cache = _disk_cache(os.environ.get("ARMLITE_CACHE_DIR"))
+    machine = _machine(target)
     library = llvm().JITLibraryBuilder().add_current_process()  # for the few functions of libm that kernels call
     for symbol, kernel in kernels.items():
         code = cache.get(symbol)
@@ -105,7 +106,8 @@ def _module(kernel: Kernel, symbol: str, target: Target, machine: Any) -> Any:
     kernel.emit(builder, target)
     # A context of its own lets LLVM free the module's constants with it.
     module = binding.parse_assembly(builder.module(symbol), binding.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     # Kernels are vectorised and unrolled as they are written, so variables into registers is all that is left.
     passes = binding.create_new_module_pass_manager()

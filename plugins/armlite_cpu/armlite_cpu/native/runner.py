@@ -67,17 +67,21 @@ class Entry(Kernel):
         def header(field: Header) -> Value:
             return (b.record + field).load()
 
-        pool, threads = Pointer.at(header(Header.POOL), I64), b.variable(1)
+        pool = Pointer.at(header(Header.POOL), I64)
+        threads = b.variable(1)
         with b.when(header(Header.THREADS) > 1):  # while another run has the pool, this one works alone
             threads.value = _swap_if(pool + Shared.OWNED, b.index(0), b.index(1)).select(header(Header.THREADS), 1)
-        position, spent, outcome = b.variable(header(Header.POSITION)), b.variable(0), b.variable(FINISHED)
+        position = b.variable(header(Header.POSITION))
+        spent = b.variable(0)
+        outcome = b.variable(FINISHED)
         with b.forever() as stop:
             outcome.value = b.index(FINISHED)
             b.leave(stop, position.value >= header(Header.STEPS))
             outcome.value = b.index(PAUSED)
             b.leave(stop, spent.value > header(Header.BUDGET))
             step = b.record + Header.SIZE + position.value * StepField.SIZE
-            status, jump = self._run_step(b, target, step, pool, threads.value), (step + StepField.JUMP).load()
+            status = self._run_step(b, target, step, pool, threads.value)
+            jump = (step + StepField.JUMP).load()
             outcome.value = b.index(FAILED)
             b.leave(stop, status.differs(0) & (jump < 0))
             position.value = status.differs(0).select(jump, position.value + 1)
@@ -88,11 +92,9 @@ class Entry(Kernel):
         b.finish(outcome.value)
 
     def _run_step(self, b: Builder, target: Target, step: Pointer, pool: Pointer, threads: Value) -> Value:
-        chunks, count, local = (
-            (step + StepField.CHUNKS).load(),
-            (step + StepField.COUNT).load(),
-            b.record + Header.LOCAL,
-        )
+        chunks = (step + StepField.CHUNKS).load()
+        count = (step + StepField.COUNT).load()
+        local = b.record + Header.LOCAL
         sharers, status = threads.min(count), b.variable(0)
         with b.when(sharers <= 1), b.loop(0, count) as index:
             status.value |= _run_chunk(b, (Pointer.at(chunks, I64) + index).load(), local.load())

@@ -29,7 +29,8 @@ class Table:
 
         self._words = [0] * (Header.SIZE + len(steps) * StepField.SIZE)
         self._relative = {Header.LOCAL.value: _ARENA}
-        self._words[Header.STEPS], self._words[Header.THREADS] = len(steps), threads
+        self._words[Header.STEPS] = len(steps)
+        self._words[Header.THREADS] = threads
         self._words[Header.LOCAL], self._words[Header.LOCAL_STRIDE] = arena_bytes, local_bytes
         positions = {step.operation: index for index, step in enumerate(steps)}
         for index, step in enumerate(steps):
@@ -46,7 +47,8 @@ class Table:
         return np.add(self._numbers, bases[self._bases], out=words)
 
     def _add_step(self, at: int, step: Step, jump: int) -> None:
-        words, starts = self._words, [self._add_chunk(chunk) for chunk in step.chunks]
+        words = self._words
+        starts = [self._add_chunk(chunk) for chunk in step.chunks]
         words[at + StepField.CHUNKS] = 8 * len(words)
         words[at + StepField.COUNT] = len(starts)
         words[at + StepField.CYCLES] = min(int(step.operation.cycles), 1 << 40) + _STEP_CYCLES

@@ -40,12 +40,15 @@ class NativeWorkload(Workload):
         self.groups, self._group_of_step = _group(steps, layers)
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array) -> Task:
-        words, threads = self._table.bind([*inputs, *outputs], scratch), self._threads
-        words[Header.POOL], words[Header.BUDGET] = POOL.address, _CYCLES_BETWEEN_PAUSES
+        words = self._table.bind([*inputs, *outputs], scratch)
+        threads = self._threads
+        words[Header.POOL] = POOL.address
+        words[Header.BUDGET] = _CYCLES_BETWEEN_PAUSES
         # With no declared argument types, ctypes has the least to do on each call.
         function = ctypes.CFUNCTYPE(ctypes.c_int)(self._functions[Entry()].address)
         function.keeps_alive = self, words, inputs, outputs, scratch  # type: ignore[attr-defined]
-        enter, header = partial(function, ctypes.byref(ctypes.c_int64.from_buffer(words.data))), words.data
+        enter = partial(function, ctypes.byref(ctypes.c_int64.from_buffer(words.data)))
+        header = words.data
 
         def advance() -> int:
             if threads > 1:
@@ -61,15 +64,18 @@ class NativeWorkload(Workload):
                 pass
 
         def profile() -> list[float]:
-            seconds, outcome = [0.0] * len(self.groups), bool(self._group_of_step) and 1
+            seconds = [0.0] * len(self.groups)
+            outcome = bool(self._group_of_step) and 1
             header[Header.POSITION], header[Header.BUDGET] = 0, 0
             try:
                 while outcome:
-                    group, start = self._group_of_step[header[Header.POSITION]], time.perf_counter()
+                    group = self._group_of_step[header[Header.POSITION]]
+                    start = time.perf_counter()
                     outcome = advance()
                     seconds[group] += time.perf_counter() - start
             finally:
-                header[Header.POSITION], header[Header.BUDGET] = 0, _CYCLES_BETWEEN_PAUSES
+                header[Header.POSITION] = 0
+                header[Header.BUDGET] = _CYCLES_BETWEEN_PAUSES
             return seconds
 
         return Task(enter if self._is_brief and threads == 1 else run, profile)

@@ -123,7 +123,8 @@ def _allowed(b: Builder, mask: Tensor, key: Tensor) -> Tensor:
     batch = known(key.shape[0])
     if mask.info.sizes not in ((batch,), (2 * batch,)):
         raise Unsupported(f"a mask of {mask.info}")
-    bounds, positions = b.along(b.cast(mask, np.int64), 0, 4), b.count_to(known(key.shape[1]))
+    bounds = b.along(b.cast(mask, np.int64), 0, 4)
+    positions = b.count_to(known(key.shape[1]))
     allowed = b.binary("less", positions, b.slice(bounds, 0, 0, batch))
     if mask.shape != (batch,):
         allowed = b.binary("and", allowed, b.binary("greater_equal", positions, b.slice(bounds, 0, batch, None)))

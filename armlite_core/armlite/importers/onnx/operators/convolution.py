@@ -76,7 +76,8 @@ def convolve(
     kernel = lifted(range(2, rank), None)
     layer: layers.Descriptor
     if rank < 5 and group > 1 and weights.shape[1] == 1 and x.shape[1] in (group, None):
-        layer, weights = layers.DepthwiseConv2d(**fields), arranged(b, weights, (1, *kernel, 0))
+        layer = layers.DepthwiseConv2d(**fields)
+        weights = arranged(b, weights, (1, *kernel, 0))
     else:
         layer = (layers.Conv3d if rank == 5 else layers.Conv2d)(groups=group, **fields)
         weights = arranged(b, weights, (0, *kernel, 1))

@@ -60,7 +60,8 @@ def _scatter(b: Builder, layer: Scatter, reduction: Reduction, x: Tensor, indice
     b.expect(x.shape)
     wide = np.float64 if x.dtype.kind == "f" else np.int64
     own, added = (b.broadcast(b.constant(1, wide), tensor.info.sizes) for tensor in (x, updates))
-    sums, counts = b.apply(layer, b.cast(x, wide), indices, b.cast(updates, wide)), b.apply(layer, own, indices, added)
+    sums = b.apply(layer, b.cast(x, wide), indices, b.cast(updates, wide))
+    counts = b.apply(layer, own, indices, added)
     return b.cast(b.binary("div" if x.dtype.kind == "f" else "floor_div", sums, counts), x.dtype)
 
 

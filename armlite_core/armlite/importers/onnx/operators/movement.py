@@ -62,7 +62,9 @@ def piece(
     if not split:
         return b.gather(x, b.reshape(position, (1,) if keepdims else ()), axis)
     b.expect(_loosened(x, [axis]))
-    total, sizes, index = known(x.shape[axis]), integers(split), integer(position)
+    total = known(x.shape[axis])
+    sizes = integers(split)
+    index = integer(position)
     require(min(sizes) >= 0 and (not split.shape or sum(sizes) == total), f"cannot split {total} into {sizes}")
     start = [0, *itertools.accumulate(sizes[:-1])][index] if split.shape else range(0, total, sizes[0])[index]
     return b.slice(x, axis, start, start + sizes[index if split.shape else 0])

@@ -60,7 +60,8 @@ def batch_normalization(
     if all(tensor.value is not None for tensor in (scale, offset, mean, variance)):
         with np.errstate(all="ignore"):
             gain = scale.contents / np.sqrt(variance.contents.astype(np.float64) + epsilon)
-            factor, shift = b.constant(gain, x.dtype), b.constant(offset.contents - mean.contents * gain, x.dtype)
+            factor = b.constant(gain, x.dtype)
+            shift = b.constant(offset.contents - mean.contents * gain, x.dtype)
     else:
         scale, offset, mean, variance = (b.cast(tensor, x.dtype) for tensor in (scale, offset, mean, variance))
         factor = b.div(scale, b.unary("sqrt", b.add(variance, epsilon)))
@@ -88,7 +89,8 @@ def group_normalization(
     stash_type: Stash = 1,
 ) -> Tensor:
     b.expect(x.shape)
-    sizes, layer = x.info.sizes, layers.Normalize(op="layer", epsilon=epsilon)
+    sizes = x.info.sizes
+    layer = layers.Normalize(op="layer", epsilon=epsilon)
     require(len(sizes) >= 2 and sizes[1] % num_groups == 0, f"{x.info} does not divide into {num_groups} groups")
     groups = b.reshape(x, (sizes[0], num_groups, -1))
     if b.opset < 21:  # the scale and offset have an entry for each group, not for each channel

@@ -21,7 +21,8 @@ from armlite.tensor import Array, Tensor
 
 
 def pooling(op: Any, x: Tensor, window: Sliding, ceil_mode: int, count_padding: int = 0) -> Pooling:
-    fields, kind = window.fields(x), layers.Pool3d if x.info.rank == 5 else layers.Pool2d
+    fields = window.fields(x)
+    kind = layers.Pool3d if x.info.rank == 5 else layers.Pool2d
     kernel = lifted(window.kernel_shape, 1)
     return kind(op=op, kernel=kernel, ceil_mode=bool(ceil_mode), count_padding=bool(count_padding), **fields)
 
@@ -49,13 +50,15 @@ def lp_pool(b: Builder, x: Tensor, *, ceil_mode: Flag = 0, p: Count = 2, window:
 def max_pool(
     b: Builder, x: Tensor, *, ceil_mode: Flag = 0, storage_order: Flag = 0, window: Sliding
 ) -> Sequence[Tensor]:
-    layer, source = pooling("max", x, window, ceil_mode), channels_last(b, x)
+    layer = pooling("max", x, window, ceil_mode)
+    source = channels_last(b, x)
     peaks = channels_first(b, b.apply(layer, source), x.info.rank)
     if b.outputs == 1:
         return [peaks]
     b.expect(peaks.shape, peaks.shape)
     batch, channels, *sizes = x.info.sizes
-    area, seen = math.prod(sizes), _positions_seen(layer.window([source.info]))
+    area = math.prod(sizes)
+    seen = _positions_seen(layer.window([source.info]))
     candidates = b.gather(b.reshape(x, (batch, channels, area)), seen, 2)
     best = b.apply(layers.ArgReduce(op="max", axis=3), candidates)
     if storage_order:

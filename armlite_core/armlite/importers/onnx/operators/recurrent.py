@@ -55,7 +55,9 @@ class Recurrence(Group):
         names = self.activations or (*defaults.values(),) * self.directions
         needed = len(defaults) * self.directions
         require(len(names) in (needed, 2 * len(defaults)), f"needs {needed} activations, not {len(names)}")
-        alphas, betas, functions = iter(self.activation_alpha), iter(self.activation_beta), []
+        alphas = iter(self.activation_alpha)
+        betas = iter(self.activation_beta)
+        functions = []
         for op, alpha, beta in (_ACTIVATIONS[name] for name in names):
             alpha = 0.0 if alpha is None else next(alphas, alpha)
             beta = (np.inf if op == "clamp" else 0.0) if beta is None else next(betas, beta)

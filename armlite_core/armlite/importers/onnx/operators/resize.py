@@ -63,7 +63,8 @@ def resize(
         targets = _by_sizes(x, chosen, sizes, keep_aspect_ratio_policy)
     else:
         targets = _by_scales(b, x, chosen, scales)
-    coordinates, rounding = _COORDINATES[coordinate_transformation_mode], _ROUNDING[nearest_mode]
+    coordinates = _COORDINATES[coordinate_transformation_mode]
+    rounding = _ROUNDING[nearest_mode]
     if coordinate_transformation_mode == "tf_crop_and_resize":
         if mode == "cubic" or antialias or not roi:
             raise Unsupported("tf_crop_and_resize that is cubic, antialiased or without a region")
@@ -91,7 +92,8 @@ def _crop(b: Builder, x: Tensor, axis: int, region: tuple[float, float, int], ro
     limits.check("tensor_bytes", count * 8, "the output")
     require(math.isfinite(start + end) and (rounding or x.dtype.kind == "f"), f"cannot crop {x.dtype} to {start}:{end}")
     positions = (np.linspace(start, end, count) if count != 1 else np.array([(start + end) / 2])) * last
-    inside, shape = np.clip(positions, 0, last), (-1, *[1] * (x.info.rank - axis - 1))
+    inside = np.clip(positions, 0, last)
+    shape = (-1, *[1] * (x.info.rank - axis - 1))
     if rounding:
         y = b.gather(x, nearest(inside, rounding), axis)
     else:

@@ -112,7 +112,8 @@ def deformable_conv(
     require_rank(x.info, 4)
     window.check_kernel(x, weights)
     b.expect((x.shape[0], weights.shape[0], None, None))
-    (batch, channels, *sizes), kernel = x.info.sizes, weights.info.sizes[2:]
+    batch, channels, *sizes = x.info.sizes
+    kernel = weights.info.sizes[2:]
     geometry = layers.Conv2d(**window.fields(x)).window_over(sizes, kernel)
     layout = (batch * offset_group, *kernel, *geometry.output, 1)
     taps = []
@@ -189,8 +190,11 @@ def columns_to_image(
 ) -> Tensor:
     require_rank(x.info, 3)
     b.expect(unknown(image_shape.info.size + 2))
-    sizes, kernel, batch = integers(image_shape), integers(block_shape), x.info.sizes[0]
-    area, channels = math.prod(sizes), x.info.sizes[1] // math.prod(kernel)
+    sizes = integers(image_shape)
+    kernel = integers(block_shape)
+    batch = x.info.sizes[0]
+    area = math.prod(sizes)
+    channels = x.info.sizes[1] // math.prod(kernel)
     limits.check("tensor_bytes", area * 8, "the image")
     zeros = b.broadcast(b.constant(0, x.dtype), (batch, channels, *sizes))
     fields = Sliding(dilations=dilations, pads=pads, strides=strides).fields(zeros)

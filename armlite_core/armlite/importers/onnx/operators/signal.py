@@ -86,7 +86,8 @@ def mel_weights(
     with np.errstate(all="ignore"):
         low, high = (2595 * np.log10(1 + number(edge) / 700) for edge in (lowest, highest))
         hertz = 700 * (10 ** (np.linspace(low, high, count + 2, endpoint=False) / 2595) - 1)
-        corners, rows = (integer(length) + 1) * hertz // number(rate), np.arange(bins)[:, None]
+        corners = (integer(length) + 1) * hertz // number(rate)
+        rows = np.arange(bins)[:, None]
         left, peak, right = corners[:-2], corners[1:-1], corners[2:]
         slopes = np.where(rows < peak, (rows - left) / (peak - left), (right - rows) / (right - peak))
     return b.constant(np.where(rows == peak, 1, np.fmax(slopes, 0)), numpy_type(output_datatype))

@@ -19,7 +19,8 @@ _SEGMENT_OPS: dict[str, Any] = {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN"
 
 @lowers("GATHER", options="Gather")
 def gather(call: Call) -> Tensor:
-    indices, batch_dims = call.plain(call[1]), call.options["batch_dims"]
+    indices = call.plain(call[1])
+    batch_dims = call.options["batch_dims"]
     batch_dims += indices.info.rank if batch_dims < 0 else 0
     return call.apply(layers.Gather(axis=call.options["axis"], batch_dims=batch_dims), call[0], indices)
 
@@ -99,9 +100,12 @@ def _positions(call: Call, x: Tensor, axis: int, dtype: Any = np.int64) -> Tenso
 @lowers("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(call: Call) -> Tensor:
     """The start moves as far as it must for the update to fit."""
-    x, update, rank = call[0], call.like(call[1], call[0]), call[0].info.rank
+    x = call[0]
+    update = call.like(call[1], call[0])
+    rank = call[0].info.rank
     require_rank(update.info, rank, "the update")
-    starts, inside = call.reshape(call[2], (rank,)), call.constant(True, bool)
+    starts = call.reshape(call[2], (rank,))
+    inside = call.constant(True, bool)
     require_indices(starts.info)
     for axis, (size, count) in enumerate(zip(x.info.sizes, update.info.sizes)):
         require(count <= size, f"an update of {update.info} does not fit {x.info}")

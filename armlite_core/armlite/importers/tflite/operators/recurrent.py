@@ -75,7 +75,9 @@ def _run(
 
 def _lstm(call: Call, x: Tensor, first: int, state: int, *, reverse: bool = False, aux: int = 0) -> list[Tensor]:
     """One direction, whose 17 weights start at input `first`, its states at `state` and its auxiliary ones at `aux`."""
-    given, options, is_float = _optionals(call, first, 17), call.options, x.dtype.kind == "f"
+    given = _optionals(call, first, 17)
+    options = call.options
+    is_float = x.dtype.kind == "f"
     diagonal = [t if t is None or t.info.rank != 1 else diagonal_matrices(call, t) for t in given[4:8]]
     weights, recurrent, bias = (_stacked(call, gates) for gates in (given[:4], diagonal, given[11:15]))
     if aux and _optionals(call, aux, 4)[1]:
@@ -204,7 +206,11 @@ def bidirectional_rnn(call: Call) -> Sequence[Tensor]:
 @lowers("SVDF", options="SVDF", updates=(4,))
 def svdf(call: Call) -> Sequence[Tensor]:
     """Each filter remembers its last few responses. A unit sums `rank` filters' memories, weighted by age."""
-    x, by_age, bias, state, rank = call[0], call[2], call.optional(3), call[4], call.options["rank"]
+    x = call[0]
+    by_age = call[2]
+    bias = call.optional(3)
+    state = call[4]
+    rank = call.options["rank"]
     require_rank(x.info, 2)
     require_rank(by_age.info, 2, "the time weights")
     batch, (filters, depth) = x.info.sizes[0], by_age.info.sizes

@@ -105,7 +105,9 @@ def space_to_batch(call: Call) -> Tensor:
     count = len(block)
     if any(map(sum, pads)):
         x = call.apply(layers.Pad(pads=((0, 0), *pads, *[(0, 0)] * (x.info.rank - count - 1))), x)
-    batch, spatial, rest = x.info.sizes[0], x.info.sizes[1 : count + 1], x.info.sizes[count + 1 :]
+    batch = x.info.sizes[0]
+    spatial = x.info.sizes[1 : count + 1]
+    rest = x.info.sizes[count + 1 :]
     require(not any(size % step for size, step in zip(spatial, block)), f"a block of {block} does not fit {x.info}")
     outer = [size // step for size, step in zip(spatial, block)]
     tiles = call.reshape(x, (batch, *(size for pair in zip(outer, block) for size in pair), math.prod(rest)))
