@@ -141,3 +141,18 @@ def test_narrow_groups_run_as_a_depthwise_convolution(dtype, channels, made, opt
     net.output(net.conv(net.picture(2, 8, 7, channels), made, (3, 2), groups=9, **options))
     assert "stencil" in kernels(net, backend)[0]
     assert_matches_reference(net, backend, threads=2, guarded=True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "weights"),
+    [
+        (armlite.layers.Conv2d(padding="same", strides=(2, 1), clamp=(0, 6)), (10, 3, 2, 5)),
+        (armlite.layers.DepthwiseConv2d(dilations=(1, 2)), (1, 3, 2, 10)),
+        (armlite.layers.DepthwiseConv2d(padding="same"), (1, 4, 13, 10)),
+    ],
+)
+def test_filters_that_arrive_with_the_data(layer, weights):
+    net = Net()
+    net.output(net.apply(layer, net.picture(2, 7, 6, 5), net.input("w", weights), net.input("b", (10,))))
+    assert kernels(net, BEST)
+    assert_matches_reference(net, BEST, threads=2, guarded=True)

@@ -154,8 +154,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "mish": lambda x: x * functions.tanh(functions.softplus(x)),
     **{name: getattr(functions, name) for name in ("exp", "log", "logistic", "tanh", "erf", "softplus")},
     **{name: getattr(functions, name) for name in ("gelu", "gelu_tanh")},
-    # The last three call the C library for each lane, which still beats a return to Python.
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "pow", "sin", "cos")},
+    # The last four call the C library for each lane, which still beats a return to Python.
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "pow", "sin", "cos", "atan2")},
 }
 TARGET_OPERATIONS = (
     "from_half",

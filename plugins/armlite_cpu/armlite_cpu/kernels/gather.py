@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from armlite_cpu.ir.builder import Builder
+from armlite_cpu.ir.builder import Builder, Index
 from armlite_cpu.ir.types import I64, U8, Type
 from armlite_cpu.ir.values import Pointer, Value
-from armlite_cpu.kernels.base import Kernel
+from armlite_cpu.kernels.base import Kernel, in_pieces
 from armlite_cpu.kernels.memory import copy_bytes
 from armlite_cpu.targets.base import Target
 
@@ -89,4 +90,24 @@ class ScatterRuns(Kernel):
         sizes = [b.integer() for _ in range(self.depth)]
         with b.loop(0, count) as item:
             position = checked_position(b, indices + item * self.depth, sizes)
-            copy_bytes(b, target, updates + item * self.run, output + position * self.run, self.run)
+            self.place(b, target, updates + item * self.run, output + position * self.run)
+
+    def place(self, b: Builder, target: Target, update: Pointer, output: Pointer) -> None:
+        copy_bytes(b, target, update, output, self.run)
+
+
+@dataclass(frozen=True)
+class CombineRuns(ScatterRuns):
+    """Combines each update with what is in its place, by one of the layer's operations."""
+
+    op: str
+    element: Type
+
+    def place(self, b: Builder, target: Target, update: Pointer, output: Pointer) -> None:
+        combine = {"add": operator.add, "mul": operator.mul, "max": target.maximum, "min": target.minimum}[self.op]
+
+        def piece(start: Index, count: int) -> None:
+            old, new = (pointer.cast(self.element) + start for pointer in (output, update))
+            old.store(combine(old.load(count), new.load(count)))
+
+        in_pieces(b, self.run // self.element.itemsize, target.lanes, piece)

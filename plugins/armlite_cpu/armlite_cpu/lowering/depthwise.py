@@ -28,7 +28,7 @@ from armlite_cpu.lowering.weighted import (
     finish_sums,
     initial_sums,
 )
-from armlite_cpu.program import Chunk, Operation, constant, padded_copy
+from armlite_cpu.program import Address, Chunk, Operation, constant, padded_copy
 from armlite_cpu.targets.taps import IntegerSumTaps, IntegerTaps, SumTaps, Taps
 
 _LONGEST_FLOAT_SUM = 4096
@@ -40,12 +40,14 @@ class Filters:
     """Weights as `Stencil` reads them."""
 
     taps: Taps
-    data: Array
+    data: Array | Address
     row_bytes: int
     largest_sum: float = 0
 
 
 def _check_depthwise(layer: Layer) -> str | None:
+    if all(tensor.dtype == np.float32 and tensor.info.size for tensor in layer.inputs):
+        return None
     if (reason := check_weighted(layer)) or layer.inputs[0].dtype != np.int16:
         return reason
     return None if _largest_sum(centred_weights(layer), initial_sums(layer), 32768) < 2**31 else "its sums need 64 bits"
@@ -64,24 +66,39 @@ def lower_depthwise(lowering: Lowering, layer: Layer) -> None:
         Epilogue(lowering, layer),
     )
     recipe = ("stencil", lowering.target.name, layer.inputs[1].info, x.type, x.zero_point, x.magnitude, window.kernel)
-    filters = derive(
-        recipe, [tensor.contents for tensor in layer.inputs[1:]], lambda: _pack(lowering, layer, window, x)
-    )
-    lowering.kept.append(filters)
+    if any(tensor.value is None for tensor in layer.inputs[1:]):
+        filters = _pack_in_each_run(lowering, layer, window)
+    else:
+        filters = derive(recipe, [t.contents for t in layer.inputs[1:]], lambda: _pack(lowering, layer, window, x))
+        lowering.kept.append(filters)
     finish_sums(epilogue.draft, layer, x, epilogue.draft.seed(filters.taps.sums), filters.largest_sum)
     _add_stencil(lowering, epilogue, window, x, filters, x.zero_point)
 
 
 def _lower_with_multiplier(lowering: Lowering, layer: Layer) -> None:
     """Repeat each input channel, so that every filter has one of its own."""
-    source, *parameters = layer.inputs
-    result, graph = layer.outputs[0].info, Graph()
-    *picture, channels = source.info.sizes
-    x = graph.apply(layers.Reshape(shape=(-1, 1)), graph.input("x", source.info))
-    x = graph.apply(layers.Broadcast(shape=(1, result.sizes[3] // channels)), x)
-    x = graph.apply(layers.Reshape(shape=(*picture, -1)), x)
-    graph.output(graph.apply(layer.descriptor, x, *parameters, output=result))
-    lowering.alias(layer.outputs[0], *lowering.inline(layer, graph, [lowering.address(source)]))
+    result, (*picture, channels) = layer.outputs[0].info, layer.inputs[0].info.sizes
+
+    def build(graph: Graph, x: Tensor, *parameters: Tensor) -> Tensor:
+        x = graph.apply(layers.Reshape(shape=(-1, 1)), x)
+        x = graph.apply(layers.Broadcast(shape=(1, result.sizes[3] // channels)), x)
+        x = graph.apply(layers.Reshape(shape=(*picture, -1)), x)
+        return graph.apply(layer.descriptor, x, *parameters, output=result)
+
+    lower_as(lowering, layer, build)
+
+
+def _pack_in_each_run(lowering: Lowering, layer: Layer, window: Window) -> Filters:
+    """The layout of `_interleave`, for float weights that arrive with the data."""
+    taps, graph, channels = Taps(lowering.target.lanes), Graph(), layer.inputs[1].info.sizes[3]
+    weights, *bias = (graph.input(str(place), tensor.info) for place, tensor in enumerate(layer.inputs[1:]))
+    head, as_rows = bias[0] if bias else graph.constant(np.zeros(channels, "f4")), layers.Reshape(shape=(-1, channels))
+    rows = graph.apply(layers.Concat(axis=0), graph.apply(as_rows, head), graph.apply(as_rows, weights))
+    padded = graph.apply(layers.Pad(pads=((0, 0), (0, -channels % taps.lanes))), rows)
+    blocks = graph.apply(layers.Reshape(shape=(rows.info.sizes[0], -1, taps.lanes)), padded)
+    graph.output(graph.apply(layers.Transpose(permutation=(1, 0, 2)), blocks))
+    (address,) = lowering.inline(layer, graph, [lowering.address(tensor) for tensor in layer.inputs[1:]])
+    return Filters(taps, address, 4 * window.kernel[1] * taps.lanes)
 
 
 def _largest_sum(weights: Array, bias: Array, magnitude: int) -> int:
@@ -180,7 +197,8 @@ def _add_stencil(
     # A tile costs its pixels, and about two more for its weights and the columns that it shares with the next.
     pixels = min(range(min(most, width), 0, -1), key=lambda pixels: ceil_div(width, pixels) * (pixels + 1.5))
     kernel = Stencil(taps, window, channels, x.type, pixels, filters.row_bytes, bound.formula)
-    padding, weights = constant(np.full(kernel.padding_size, fill, x.type.dtype)), constant(filters.data, copy=False)
+    padding = constant(np.full(kernel.padding_size, fill, x.type.dtype))
+    weights = filters.data if isinstance(filters.data, Address) else constant(filters.data, copy=False)
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
         chunk.call(kernel, start, stop, x.address, padding, weights, *bound.arguments())
@@ -189,6 +207,6 @@ def _add_stencil(
     operation = Operation(
         epilogue.layers, f"stencil {taps.name}", batch * height, vectors * (2 + math.prod(window.kernel) / 2), emit
     )
-    if not x.ranges:
+    if not x.ranges and not isinstance(filters.data, Address):
         operation.rows = window_rows(lowering, source, epilogue.result, bound.output, window, emit, filters.data.nbytes)
     lowering.add(operation)

@@ -86,8 +86,8 @@ def refusal(layer: Layer) -> str | None:
         known = descriptor.op in (*OPERATIONS, *_PARAMETERS, *_SPECIAL_UNARY) and not source.quantization
     elif isinstance(descriptor, layers.Elementwise):
         known = descriptor.op in (*OPERATIONS, *TARGET_OPERATIONS)
-        # The C library's powers may round differently from NumPy's, which 8-bit results would show.
-        known = known and (descriptor.op != "pow" or source.dtype.kind == "f")
+        # The C library may round differently from NumPy, which 8-bit results would show.
+        known = known and (descriptor.op not in ("pow", "atan2") or source.dtype.kind == "f")
     else:
         known = isinstance(descriptor, layers.Select | layers.Cast | layers.Quantize | layers.Dequantize)
     return None if known else f"no kernel for {descriptor.label} of {source.dtype}"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.ir.types import Type
-from armlite_cpu.kernels.gather import GatherRuns, GatherValues, ScatterRuns
+from armlite_cpu.kernels.gather import CombineRuns, GatherRuns, GatherValues, ScatterRuns
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.program import Chunk, Operation, constant
@@ -71,15 +71,21 @@ def lower_gather_elements(lowering: Lowering, layer: Layer) -> None:
 
 def _check_scatter(layer: Layer) -> str | None:
     assert isinstance(layer.descriptor, layers.ScatterNd)
-    return _check_indexed(layer) if layer.descriptor.op == "set" else "no kernel combines updates"
+    dtype = layer.outputs[0].dtype
+    if layer.descriptor.op != "set" and dtype.kind not in "iu" and dtype != "float32":
+        return f"no kernel combines updates of {dtype}"
+    return _check_indexed(layer)
 
 
 @LAYERS.register(layers.ScatterNd, check=_check_scatter)
 def lower_scatter(lowering: Lowering, layer: Layer) -> None:
-    x, indices, updates = layer.inputs
+    descriptor, (x, indices, updates) = layer.descriptor, layer.inputs
+    assert isinstance(descriptor, layers.ScatterNd)
     *leading, depth = indices.info.sizes
     count, addressed = math.prod(leading), x.info.sizes[:depth]
     kernel = ScatterRuns(Type.of(indices.dtype), depth, x.info.nbytes // math.prod(addressed))
+    if descriptor.op != "set":
+        kernel = CombineRuns(kernel.index, depth, kernel.run, descriptor.op, Type.of(x.dtype))
     addresses = [lowering.address(tensor) for tensor in (updates, indices, *layer.outputs)]
 
     def emit(chunk: Chunk, start: int, stop: int) -> None:
