@@ -24,7 +24,7 @@ PROJECTS = {
 CORES = {"cortex-a53": 0xD03, "cortex-a72": 0xD08, "cortex-a76": 0xD0B, "max,sme=off": 0xD4F}
 """qemu's name for each core, and the part number that it is given in /proc/cpuinfo."""
 
-WHEELS = ("flatbuffers", "llvmlite", "numpy", "platformdirs", "pluggy", "pydantic", "tflite")
+WHEELS = ("flatbuffers", "llvmlite", "numpy", "platformdirs", "pluggy", "pydantic")
 
 
 def lacking():
