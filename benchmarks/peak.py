@@ -59,15 +59,17 @@ def main():
     parser.add_argument("--top", type=int, default=10, help="kernels to list for each model (10)")
     arguments = parser.parse_args()
     target = CpuBackend(CpuOptions(target=arguments.target), 1).target
-    floats, integers = peak(target, target.float_dot()), peak(target, target.byte_dot(2, True))
-    print(f"{target.name}: peak {floats / 1e9:.1f} GMAC/s in float32, {integers / 1e9:.1f} in 8 bits")
     for path in arguments.models:
         network = armlite.load(path, models.shapes(path))
         model = armlite.optimize(network, ["cpu"], threads=1, options={"cpu": {"target": arguments.target}})
         quantised = any(tensor.info.quantization for layer in network.layers for tensor in layer.inputs)
-        events, best = model.profile(runs=30).events, integers if quantised else floats
+        dot = target.byte_dot(2, True) if quantised else target.float_dot()
+        # The two take turns and each keeps its best, as the speed of a shared machine drifts.
+        rounds = [(peak(target, dot), model.profile(runs=5).events) for _ in range(8)]
+        best = max(speed for speed, _ in rounds)
+        events = [min(same, key=lambda event: event.fastest) for same in zip(*(events for _, events in rounds))]
         rate = sum(event.macs for event in events) / sum(event.fastest for event in events)
-        print(f"{path.name}: {rate / 1e9:.1f} GMAC/s, {rate / best:.0%} of the peak")
+        print(f"{path.name}: {rate / 1e9:.1f} GMAC/s, {rate / best:.0%} of {target.name}'s peak of {best / 1e9:.1f}")
         for event in sorted(events, key=lambda event: event.macs / best - event.fastest)[: arguments.top]:
             lost, share = event.fastest - event.macs / best, event.macs / best / (event.fastest or 1)
             print(f"  {lost * 1e6:8.1f} µs lost {share:5.0%}  {event.type:40.40} {event.shape!s:20} {event.kernel:.60}")

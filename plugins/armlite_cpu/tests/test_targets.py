@@ -49,6 +49,16 @@ def test_the_inner_loop_has_the_right_products_and_no_spills(kind, dtype):
     assert not re.search(r"\(%rsp\).*mm|mm.*\(%rsp\)", inner)
 
 
+@pytest.mark.parametrize("kind", [x86.Avx2, x86.Avx512])
+def test_vectors_spill_only_to_aligned_places(kind):
+    """Otherwise a few processes in a hundred, whose stack happens to put one across two pages, run at half speed."""
+    net = Net()
+    net.output(net.conv(net.picture(1, 28, 28, 64), 64, 3))
+    spills = re.findall(r"(vmov\w+)\s+%[yz]mm\d+, -?\d*\(%rsp\)", "".join(listings(net, kind)))
+    assert spills
+    assert set(spills) <= {"vmovaps", "vmovdqa", "vmovdqa32", "vmovdqa64"}
+
+
 @pytest.mark.parametrize("kind", [kind for kind in X86 if kind not in NATIVE[:1]])
 def test_a_target_uses_only_instructions_that_it_has(kind):
     """LLVM aborts the process on an intrinsic that the target lacks."""

@@ -131,8 +131,10 @@ class Builder(Listing):
     def branch(self, flag: Value, if_true: str, if_false: str) -> None:
         self.lines.append(f"br {flag}, label %{if_true}, label %{if_false}")
 
-    def module(self, name: str) -> str:
-        header = f'define i64 @{name}(ptr %record, i64 %local) nounwind "no-builtins" {{'
+    def module(self, name: str, vector_bytes: int) -> str:
+        # A spilt vector that straddles two pages is many times slower, and only in the processes where it happens to.
+        aligned = f'alignstack({vector_bytes}) "stackrealign"' if vector_bytes > 16 else ""
+        header = f'define i64 @{name}(ptr %record, i64 %local) nounwind "no-builtins" {aligned} {{'
         return "\n".join([header, *self._slots, *self.lines, "ret i64 0", "}", *self.declarations.values()])
 
     def _allocate(self, type: str) -> str:

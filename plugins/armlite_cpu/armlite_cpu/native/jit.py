@@ -105,7 +105,7 @@ def _module(kernel: Kernel, symbol: str, target: Target, machine: Any) -> Any:
     binding, builder = llvm(), Builder()
     kernel.emit(builder, target)
     # A context of its own lets LLVM free the module's constants with it.
-    module = binding.parse_assembly(builder.module(symbol), binding.create_context())
+    module = binding.parse_assembly(builder.module(symbol, target.vector_bytes), binding.create_context())
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()

@@ -41,7 +41,7 @@ class Dot:
 
     def max_rows(self, vectors: int) -> int:
         """The tallest tile of this width that needs no spill; 0 if there is none."""
-        return min((self.registers - vectors - self.temporaries) // vectors, 14)
+        return min((self.registers - vectors - self.temporaries) // vectors, self.registers - 4, 14)
 
     def cycles(self, rows: int, vectors: int) -> float:
         """The time of one step, on a core with two multipliers and two loads a cycle, and a latency of four."""
