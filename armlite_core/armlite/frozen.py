@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from armlite._locks import fork_safe
 from armlite.errors import ArmliteError
+
+# Pydantic builds each schema under this lock, here on first use, which may be in any thread.
+if _schema_lock := getattr(sys.modules[BaseModel.__module__], "_rebuild_lock", None):
+    fork_safe(_schema_lock)
 
 
 class Frozen(BaseModel):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 from armlite.backends import Layer, LayerRegistry
 from armlite.layers import Descriptor
+from armlite_cpu.native import jit
 
 FAMILIES = (
     *("convolution", "depthwise", "elementwise", "views", "reduction", "normalization", "movement", "resize"),
@@ -43,11 +45,16 @@ class Registry(LayerRegistry):
         for family in FAMILIES:
             if kind in self._entries:
                 break
-            importlib.import_module(f"{__package__}.{family}")
+            _module(family)
+
+
+def _module(name: str) -> ModuleType:
+    with jit.LOCK:  # a child that is forked in the middle of an import would wait for it for ever
+        return importlib.import_module(f"{__package__}.{name}")
 
 
 def _substitute(layer: Layer) -> Factory | None:
-    factory: Factory | None = importlib.import_module(f"{__package__}.substitutes").substitute(layer)
+    factory: Factory | None = _module("substitutes").substitute(layer)
     return factory
 
 

@@ -20,20 +20,30 @@ from armlite_cpu.kernels.base import Kernel
 from armlite_cpu.targets.base import Target
 
 
+class _Library:
+    """Kernels that were linked together. Unloading them enters LLVM, and so needs the lock as well."""
+
+    def __init__(self, tracker: Any) -> None:
+        self.tracker = tracker
+        weakref.finalize(self, _unload, [tracker]).atexit = False
+
+
 class Function:
     """Machine code, which stays mapped for as long as this object lives."""
 
-    def __init__(self, library: Any, symbol: str) -> None:
+    def __init__(self, library: _Library, symbol: str) -> None:
         self._library = library
-        self.address: int = library[symbol]
+        self.address: int = library.tracker[symbol]
 
 
 _loaded: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+LOCK = threading.RLock()
+"""Held around whatever a forked child must not inherit half done."""
+_retired: list[Any] = []
 _libraries = itertools.count()
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of another thread's work
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
 
 
 @functools.cache
@@ -55,12 +65,13 @@ def host_features() -> frozenset[str]:
 
 
 def load(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Function]:
-    with _lock:
+    with LOCK:
+        _unload([])
         prefix = _fingerprint(type(target).__mro__) + target.name
         symbols = {kernel: _symbol(kernel, prefix) for kernel in kernels}
         functions = {symbol: function for symbol in symbols.values() if (function := _loaded.get(symbol))}
         if missing := {symbol: kernel for kernel, symbol in symbols.items() if symbol not in functions}:
-            library = _link(missing, target)
+            library = _Library(_link(missing, target))
             for symbol in missing:
                 functions[symbol] = _loaded[symbol] = Function(library, symbol)
         return {kernel: functions[symbol] for kernel, symbol in symbols.items()}
@@ -68,11 +79,22 @@ def load(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Function]:
 
 def assembly(kernel: Kernel, target: Target) -> str:
     """The kernel's code as text. The target need not be the machine's own."""
-    with _lock:
+    with LOCK:
         llvm().initialize_all_targets()
         llvm().initialize_all_asmprinters()
         machine = _machine(target)
         return str(machine.emit_assembly(_module(kernel, "kernel", target, machine)))
+
+
+def _unload(trackers: list[Any]) -> None:
+    """A finaliser must not wait, so what finds the lock taken is left for the next time."""
+    _retired.extend(trackers)
+    if LOCK.acquire(blocking=False):
+        try:
+            while _retired:
+                _retired.pop().close()
+        finally:
+            LOCK.release()
 
 
 def _link(kernels: dict[str, Kernel], target: Target) -> Any:
