@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from armlite.errors import ArmliteError, require
-from armlite.tensor import Shape, TensorInfo
+from armlite.tensor import DType, Shape, TensorInfo
 
 
 def axis_index(axis: int, rank: int) -> int:
@@ -56,6 +56,12 @@ def require_real(info: TensorInfo, what: str = "the input") -> None:
 def require_indices(info: TensorInfo, what: str = "the indices") -> None:
     if info.dtype.kind not in "iu" or info.quantization:
         raise ArmliteError(f"{what} must be plain integers, not {info}")
+
+
+def require_rankable(info: TensorInfo, index_type: DType) -> None:
+    """For a layer that orders values and gives their indices."""
+    require(info.dtype.kind != "c", f"is not defined for {info.dtype}")
+    require(index_type in ("int32", "int64"), f"indices are int32 or int64, not {index_type}")
 
 
 def require_alike(first: TensorInfo, *others: TensorInfo) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
 from armlite.layers import numerics
-from armlite.layers.checks import axis_index, axis_indices
+from armlite.layers.checks import axis_index, axis_indices, require_rankable
 from armlite.tensor import Array, DType, Shape, TensorInfo
 
 _KINDS = {"any": "b", "all": "b", "max": "biuf", "min": "biuf"}
@@ -86,8 +86,7 @@ class ArgReduce(Descriptor):
     def infer(self, inputs: Infos) -> Infos:
         (x,) = inputs
         axis = axis_index(self.axis, x.rank)
-        require(x.dtype.kind != "c", f"is not defined for {x.dtype}")
-        require(self.dtype in (np.int32, np.int64), f"indices are int32 or int64, not {self.dtype}")
+        require_rankable(x, self.dtype)
         require(x.shape[axis] != 0, "the axis is empty")
         return [TensorInfo(_without(x.shape, (axis,), self.keep_dims), self.dtype)]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
-from armlite.layers.checks import axis_index
+from armlite.layers.checks import axis_index, require_rankable
 from armlite.tensor import DType, Size, TensorInfo
 
 
@@ -26,8 +26,7 @@ class TopK(Descriptor):
     def infer(self, inputs: Infos) -> Infos:
         (x,) = inputs
         axis = axis_index(self.axis, x.rank)
-        require(x.dtype.kind != "c", f"is not defined for {x.dtype}")
-        require(self.dtype in (np.int32, np.int64), f"indices are int32 or int64, not {self.dtype}")
+        require_rankable(x, self.dtype)
         require((size := x.shape[axis]) is None or self.k <= size, f"cannot take {self.k} of {size} values")
         shape = (*x.shape[:axis], self.k, *x.shape[axis + 1 :])
         return [x.with_shape(shape), TensorInfo(shape, self.dtype)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from armlite_cpu.ir.builder import Builder, Index
 from armlite_cpu.targets.base import Target
@@ -20,14 +19,6 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, b: Builder, target: Target) -> None:
         """Take the arguments from `b`, in the order in which calls pass them, and write the body."""
-
-
-@dataclass(frozen=True)
-class Always(Kernel):
-    """Gives a status, which makes its step jump."""
-
-    def emit(self, b: Builder, target: Target) -> None:
-        b.finish(1)
 
 
 def in_pieces(b: Builder, count: int, width: int, body: Callable[[Index, int], None]) -> None:

@@ -11,6 +11,14 @@ from armlite_cpu.targets.base import Target
 
 
 @dataclass(frozen=True)
+class Always(Kernel):
+    """Gives a status every time."""
+
+    def emit(self, b: Builder, target: Target) -> None:
+        b.finish(1)
+
+
+@dataclass(frozen=True)
 class Unless(Kernel):
     """Gives a status unless a bool is true."""
 

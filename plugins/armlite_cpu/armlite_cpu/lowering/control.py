@@ -10,7 +10,7 @@ from armlite import Tensor, layers, limits
 from armlite.backends import Layer
 from armlite.layers.control import Unsuited
 from armlite_cpu.kernels.base import Kernel
-from armlite_cpu.kernels.control import CountDown, Unless
+from armlite_cpu.kernels.control import Always, CountDown, Unless
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import graph_refusal
@@ -44,10 +44,10 @@ class _Flow:
         self.step(Unless(), flag).jump = label
 
     def jump(self, label: Operation) -> None:
-        self.jump_unless(constant(np.array([False])), label)
+        self.step(Always()).jump = label
 
-    def step(self, kernel: Kernel, argument: Address) -> Operation:
-        operation = Operation((self._layer,), "branch", 1, 10, lambda chunk, *_: chunk.call(kernel, argument))
+    def step(self, kernel: Kernel, *arguments: Address) -> Operation:
+        operation = Operation((self._layer,), "branch", 1, 10, lambda chunk, *_: chunk.call(kernel, *arguments))
         self._lowering.operations.append(operation)
         return operation
 
@@ -72,7 +72,7 @@ class _Flow:
 @LAYERS.register(Unsuited)
 def lower_unsuited(lowering: Lowering, layer: Layer) -> None:
     assert isinstance(layer.descriptor, Unsuited)
-    _Flow(lowering, layer).step(Unless(), constant(np.array([False]))).error = layer.descriptor.message
+    _Flow(lowering, layer).step(Always()).error = layer.descriptor.message
 
 
 @LAYERS.register(layers.If, check=_check)

@@ -10,7 +10,7 @@ from armlite import layers
 from armlite.backends import Layer
 from armlite.layers import Window
 from armlite.layers.weighted import is_dynamic_range
-from armlite_cpu.kernels.base import Always
+from armlite_cpu.kernels.control import Always
 from armlite_cpu.kernels.patches import Patches
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.fusion import Epilogue
