@@ -6,6 +6,7 @@ python -m tests.runtime.scenarios NAME BACKEND
 import gc
 import multiprocessing
 import os
+import queue
 import signal
 import sys
 import threading
@@ -107,15 +108,17 @@ def endless_loop():
 
 def interrupted(work, after):
     """Repeat `work` until a Ctrl-C, sent `after` so many seconds, comes out of it."""
-    done = threading.Event()
+    started, done = queue.SimpleQueue(), threading.Event()
 
     def press():
+        started.get()
         for wait in (after, 20):  # Python drops one that lands in a finaliser, and a user then presses again
             if not done.wait(wait):
                 os.kill(os.getpid(), signal.SIGINT)
 
+    threading.Thread(target=press, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        threading.Thread(target=press, daemon=True).start()
+        started.put(None)
         while True:
             work()
     done.set()

@@ -1,6 +1,7 @@
 """Threads, forks, signals and long runs, on the real backends."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -110,6 +111,19 @@ def test_a_forked_child_works_or_is_told_why_not(backend):
 @pytest.mark.parametrize("name", ["pools", "ctrl_c", "many_runs", "many_loads"])
 def test_scenario(backend, name):
     scenario(name, backend)
+
+
+def test_ctrl_c_at_any_place_leaves_no_pointer_lock_or_state_behind(tmp_path):
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.runtime.interrupts", "cpu"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"ARMLITE_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert process.returncode == 0, process.stdout[-200:] + process.stderr
+    assert {"ffi.py", "orcjit.py", "executor.py", "state.py"} <= set(re.findall(r"\w+\.py", process.stdout))
 
 
 @linux

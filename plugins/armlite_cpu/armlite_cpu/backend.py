@@ -8,7 +8,7 @@ from armlite.backends import Backend, Options, Subgraph, Unavailable, Workload
 from armlite_cpu.bands import fuse_bands
 from armlite_cpu.lowering.context import lower_subgraph
 from armlite_cpu.lowering.registry import LAYERS
-from armlite_cpu.native import jit
+from armlite_cpu.native import llvm
 from armlite_cpu.native.runner import MAX_THREADS
 from armlite_cpu.native.workload import NativeWorkload
 from armlite_cpu.schedule import schedule, usable_threads
@@ -44,8 +44,8 @@ class CpuBackend(GeneratedBackend):
 
     def __init__(self, options: CpuOptions, threads: int) -> None:
         super().__init__(options, threads)
-        usable = {kind.name: kind for kind in TARGETS if jit.host_features().issuperset(kind.needs)}
+        usable = {kind.name: kind for kind in TARGETS if llvm.host().features.issuperset(kind.needs)}
         if options.target not in ("auto", *usable):
             raise Unavailable(f"this CPU cannot run the target {options.target!r}; choose from {', '.join(usable)}")
         self.target = usable.get(options.target, next(iter(usable.values())))()
-        self.device = f"{jit.llvm().get_host_cpu_name()} ({self.target.name})"
+        self.device = f"{llvm.host().cpu} ({self.target.name})"

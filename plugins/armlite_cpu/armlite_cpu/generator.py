@@ -8,7 +8,7 @@ from armlite_cpu.backend import GeneratedBackend
 from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.types import F16, F32, I8, I16, I32, I64, U8, Type
 from armlite_cpu.ir.values import Pointer, Value, join
-from armlite_cpu.native.jit import assembly
+from armlite_cpu.native.llvm import assembly
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot, Tile
 from armlite_cpu.targets.taps import MaxTaps, Pixels, Taps

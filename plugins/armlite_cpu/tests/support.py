@@ -8,12 +8,12 @@ import armlite
 from armlite import Quantization
 from armlite_cpu.backend import TARGETS, GeneratedBackend
 from armlite_cpu.ir.types import I8, U8
-from armlite_cpu.native import jit
+from armlite_cpu.native import llvm
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import WideDot
 from armlite_cpu.targets.x86 import Avx2, Avx2Vnni
 
-NATIVE = [kind for kind in TARGETS if jit.host_features().issuperset(kind.needs)]
+NATIVE = [kind for kind in TARGETS if llvm.host().features.issuperset(kind.needs)]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from armlite_cpu.bands import fuse_bands
 from armlite_cpu.generator import assembly
 from armlite_cpu.lowering.context import lower_subgraph
 from armlite_cpu.lowering.registry import LAYERS
-from armlite_cpu.native import jit
+from armlite_cpu.native import jit, llvm
 from armlite_cpu.schedule import schedule
 from armlite_cpu.targets import x86
 from plugins.armlite_cpu.tests.support import NATIVE, Net
@@ -73,7 +73,8 @@ def test_a_target_uses_only_instructions_that_it_has(kind):
 def test_a_target_that_the_cpu_lacks_is_refused(monkeypatch):
     net = Net()
     net.output(net.relu(net.picture(4)))
-    monkeypatch.setattr(jit, "host_features", frozenset)
+    bare = llvm.host()._replace(features=frozenset())
+    monkeypatch.setattr(llvm, "host", lambda: bare)
     with pytest.raises(armlite.ArmliteError, match=r"cannot run the target 'avx2'; choose from portable"):
         armlite.optimize(net, ["cpu"], options={"cpu": {"target": "avx2"}})
 
@@ -87,5 +88,5 @@ def test_code_comes_from_the_disk_cache_once_it_has_left_memory(monkeypatch, tmp
         monkeypatch.setattr(jit, "_loaded", {})
         model = armlite.optimize(net, ["cpu"], threads=1)
         answers.append(model.run(model.sample_inputs())["y"].tobytes())
-        monkeypatch.setattr(jit, "_module", lambda *_: pytest.fail("a cached kernel was compiled again"))
+        monkeypatch.setattr(llvm, "_module", lambda *_: pytest.fail("a cached kernel was compiled again"))
     assert answers[0] == answers[1]

@@ -3,7 +3,7 @@
 import pickle
 import subprocess
 
-from armlite_cpu.native import jit
+from armlite_cpu.native import llvm
 from plugins.armlite_neon.tests import guest
 
 
@@ -56,8 +56,8 @@ class EmulatedCore:
         return pickle.load(self._process.stdout)
 
 
-def cross_compile(kernel, symbol, target):
+def cross_compile(kernels, target):
     target.triple = "aarch64-unknown-linux-gnu"
-    jit.llvm().initialize_all_targets()
-    jit.llvm().initialize_all_asmprinters()
-    return jit._compile(kernel, symbol, target, jit._machine(target))
+    objects = {}
+    llvm.compile_each(kernels, target, objects.__setitem__)
+    return objects

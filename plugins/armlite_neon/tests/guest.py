@@ -30,20 +30,21 @@ def infer(source, inputs, **settings):
 
 
 def serve(requests, replies):
-    from armlite_cpu.native import jit
+    from armlite_cpu.native import llvm
 
     def send(*message):
         pickle.dump(message, replies)
         replies.flush()
 
-    def compile_outside(kernel, symbol, target, machine):
-        send("compile", (kernel, symbol, target))
-        return pickle.load(requests)
+    def compile_outside(kernels, target, keep):
+        send("compile", (kernels, target))
+        for symbol, code in pickle.load(requests).items():
+            keep(symbol, code)
 
-    compile_inside = jit._compile
+    compile_inside = llvm.compile_each
     while requests.peek(1):
         name, arguments, settings, own_compiler = pickle.load(requests)
-        jit._compile = compile_inside if own_compiler else compile_outside
+        llvm.compile_each = compile_inside if own_compiler else compile_outside
         try:
             send("return", globals()[name](*arguments, **settings))
         except armlite.ArmliteError as error:

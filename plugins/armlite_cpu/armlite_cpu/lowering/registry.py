@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -9,7 +10,8 @@ from typing import Any
 
 from armlite.backends import Layer, LayerRegistry
 from armlite.layers import Descriptor
-from armlite_cpu.native import jit
+from armlite_cpu.native import llvm
+from armlite_cpu.native.signals import HeldSignals
 
 FAMILIES = (
     *("convolution", "depthwise", "elementwise", "views", "reduction", "normalization", "movement", "resize"),
@@ -42,14 +44,17 @@ class Registry(LayerRegistry):
         return super().refusal(layer)
 
     def _import_until(self, kind: type[Descriptor] | None) -> None:
-        for family in FAMILIES:
-            if kind in self._entries:
-                break
-            _module(family)
+        with llvm.LOCK:
+            for family in FAMILIES:
+                if kind in self._entries:
+                    break
+                _module(family)
 
 
+@functools.cache
 def _module(name: str) -> ModuleType:
-    with jit.LOCK:  # a child that is forked in the middle of an import would wait for it for ever
+    """A module registers layers before its helpers exist, so no thread, fork or Ctrl-C may find it half imported."""
+    with llvm.LOCK, HeldSignals():
         return importlib.import_module(f"{__package__}.{name}")
 
 

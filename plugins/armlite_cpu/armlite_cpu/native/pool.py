@@ -12,6 +12,7 @@ import numpy as np
 
 from armlite_cpu.native import jit
 from armlite_cpu.native.runner import LINE, MAX_THREADS, Shared, Worker
+from armlite_cpu.native.signals import HeldSignals
 from armlite_cpu.program import padded
 from armlite_cpu.targets.base import Target
 
@@ -24,6 +25,7 @@ class Pool:
         self._words = padded((Shared.CLAIMS + MAX_THREADS * LINE,), np.int64)
         self.address = self._words.ctypes.data
         self._code: jit.Function | None = None
+        self._workers = 0
         self._forget_workers()
         # Workers may still be spinning here while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -38,31 +40,32 @@ class Pool:
 
     def wake(self, threads: int) -> None:
         """See that the workers for a run on this many threads are spinning, or soon will be."""
-        if len(self._bells) < threads - 1:
+        if self._workers < threads - 1:
             self._start(threads)
         if self._asleep:
             for number in range(1, threads):
-                if bell := self._asleep.pop(number, None):
+                if bell := self._asleep.get(number):
                     bell.put(None)
 
     def _start(self, threads: int) -> None:
-        with self._lock, contextlib.suppress(RuntimeError):  # short of threads, the caller does more of the work
-            for number in range(len(self._bells) + 1, threads):
-                bell: SimpleQueue[None] = SimpleQueue()
-                self._bells.append(bell)
-                threading.Thread(target=self._serve, args=(number, bell), name=f"armlite-{number}", daemon=True).start()
+        with self._lock, HeldSignals():
+            for number in range(self._workers + 1, threads):
+                self._workers = number
+                with contextlib.suppress(RuntimeError):  # short of threads, the caller does more of the work
+                    threading.Thread(target=self._serve, args=[number], name=f"armlite-{number}", daemon=True).start()
 
-    def _serve(self, number: int, bell: SimpleQueue[None]) -> None:
+    def _serve(self, number: int) -> None:
         assert self._code is not None
         spin = Native(self._code.address)
         while True:
             spin(self.address, number)
-            self._asleep[number] = bell
+            bell = self._asleep[number] = SimpleQueue()
             bell.get()
+            del self._asleep[number]  # not left to `wake`, where a Ctrl-C could lose the bell before it is rung
 
     def _forget_workers(self) -> None:
         self._lock = threading.Lock()
-        self._bells: list[SimpleQueue[None]] = []
+        self._workers = 0
         self._asleep: dict[int, SimpleQueue[None]] = {}
         self._words[:] = 0
         with contextlib.suppress(AttributeError, OSError, TypeError):
