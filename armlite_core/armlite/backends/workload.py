@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
+from armlite.backends.memory import HOST
+from armlite.errors import ArmliteError
 from armlite.graph import Layer
 from armlite.tensor import Tensor
 
@@ -21,6 +24,8 @@ class Subgraph:
     """What they read from outside. Constants are not among these: their values are on the tensors."""
     outputs: tuple[Tensor, ...]
     """What is needed of them afterwards."""
+    private: frozenset[Tensor] = frozenset()
+    """The inputs and outputs, in host memory, that only it and the model's caller touch. See `Workload.housed`."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,19 @@ class Workload(ABC):
     """How much of the backend's memory a run needs for itself. The contents do not last between runs."""
     groups: Sequence[Group] = ()
     """What was fused with what. Left empty, the whole subgraph is one group."""
+    housed: Mapping[Tensor, int] = MappingProxyType({})
+    """Offsets in scratch for any of the subgraph's `private` tensors, so that their bytes serve others meanwhile."""
 
     @abstractmethod
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Task:
-        """Fix the buffers, which come from the backend's `Memory.view`. The inputs must be left untouched."""
+        """Fix the buffers, which come from the backend's `Memory.view`. Inputs are left untouched, unless `housed`."""
+
+
+def check_housing(backend: str, subgraph: Subgraph, workload: Workload) -> None:
+    for tensor, offset in workload.housed.items():
+        fits = tensor in subgraph.private and 0 <= offset <= workload.scratch_bytes - tensor.info.nbytes
+        if not fits or offset % HOST.alignment:
+            raise ArmliteError(
+                f"backend {backend!r} cannot house {tensor.name!r} at {offset}; "
+                "it must be among the subgraph's private tensors, aligned, and inside the scratch memory"
+            )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from armlite.backends.contract import Backend, Rejected
-from armlite.backends.workload import Group, Subgraph, Workload
+from armlite.backends.workload import Group, Subgraph, Workload, check_housing
 from armlite.errors import ArmliteError, require
 from armlite.graph import Graph, Layer
 from armlite.optimizer.partition import partition
@@ -61,6 +61,7 @@ def assign(
                 if (backend, subgraph) not in compiled:
                     compiled[backend, subgraph] = workload = compile_on(backend, subgraph)
                     require(isinstance(workload, Workload), f"backend {backend.name!r} must compile to a Workload")
+                    check_housing(backend.name, subgraph, workload)
             except Rejected as rejection:
                 # A rejection that names none of these layers would otherwise be met again for ever.
                 named = [layer for layer in subgraph.layers if layer in rejection.reasons] or subgraph.layers

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from armlite.backends.contract import Backend
+from armlite.backends.memory import HOST
 from armlite.backends.workload import Subgraph
 from armlite.graph import Graph, Layer
 from armlite.tensor import Tensor
@@ -20,9 +21,18 @@ def partition(graph: Graph, homes: Mapping[Layer, Backend]) -> list[tuple[Backen
         inside = set(made)
         read = dict.fromkeys(t for layer in layers for t in layer.inputs if t.value is None and t not in inside)
         outputs = tuple(tensor for tensor in made if tensor in needed_later)
-        parts.append((homes[layers[0]], Subgraph(tuple(layers), tuple(read), outputs)))
+        home = homes[layers[0]]
+        private = _private(graph, [*read, *outputs]) if len(runs) == 1 and home.memory is HOST else frozenset()
+        parts.append((home, Subgraph(tuple(layers), tuple(read), outputs, private)))
         needed_later.update(read)
     return parts[::-1]
+
+
+def _private(graph: Graph, ports: Iterable[Tensor]) -> frozenset[Tensor]:
+    """Of the ports of a graph's only subgraph, those that neither carry state nor pass straight through."""
+    lasting = {tensor for state in graph.states for tensor in (state.tensor, state.update)}
+    lasting |= set(graph.sources) & set(graph.results)
+    return frozenset(tensor for tensor in ports if tensor.info.is_static and tensor not in lasting)
 
 
 def _schedule(graph: Graph, homes: Mapping[Layer, Backend]) -> list[list[Layer]]:

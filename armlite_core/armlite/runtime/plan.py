@@ -105,10 +105,16 @@ def _insert_copies(graph: Graph, stages: Sequence[Stage]) -> list[Stage | Copy]:
 
 def _plan_memory(graph: Graph, steps: Sequence[Stage | Copy]) -> dict[Memory, Arena]:
     blocks: defaultdict[Memory, dict[Tensor | int, Block]] = defaultdict(dict, {HOST: {}})
-    states = {state.tensor for state in graph.states}
+    housed = {
+        tensor: (time, offset)
+        for time, step in enumerate(steps)
+        if isinstance(step, Stage)
+        for tensor, offset in step.workload.housed.items()
+    }
+    placed = {state.tensor for state in graph.states} | housed.keys()
 
     def touch(tensor: Tensor, memory: Memory, time: int) -> None:
-        if tensor.value is None and tensor.info.is_static and not (memory is HOST and tensor in states):
+        if tensor.value is None and tensor.info.is_static and not (memory is HOST and tensor in placed):
             known = blocks[memory].get(tensor) or Block(memory.size(tensor.info), time, time)
             blocks[memory][tensor] = known._replace(last=time)
 
@@ -124,4 +130,7 @@ def _plan_memory(graph: Graph, steps: Sequence[Stage | Copy]) -> dict[Memory, Ar
                 touch(tensor, step.backend.memory, time)
     for tensor in graph.results:
         touch(tensor, HOST, len(steps))
-    return {memory: Arena(*plan_arena(needs, memory.alignment)) for memory, needs in blocks.items()}
+    layouts = {memory: plan_arena(needs, memory.alignment) for memory, needs in blocks.items()}
+    on_host, _ = layouts[HOST]
+    on_host.update({tensor: on_host[time] + offset for tensor, (time, offset) in housed.items()})
+    return {memory: Arena(*layout) for memory, layout in layouts.items()}

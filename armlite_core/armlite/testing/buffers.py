@@ -24,6 +24,12 @@ class Buffers:
         *places, scratch_place = self._allocate(sizes, guard)
         self.tensors = [memory.view(*place, info) if info.is_static else Slot() for place, info in zip(places, infos)]
         self.scratch = memory.scratch(*scratch_place, scratch_bytes)
+        self.housed: set[int] = set()
+
+    def house(self, index: int, offset: int) -> None:
+        """Move a tensor into the scratch memory."""
+        self.tensors[index] = self._memory.view(self.scratch, offset, self._infos[index])
+        self.housed.add(index)
 
     def poison(self, byte: int) -> None:
         self._memory.write(self._whole, self._cover, np.full(self._cover.sizes, byte, np.uint8))

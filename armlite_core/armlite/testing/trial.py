@@ -17,7 +17,7 @@ from functools import partial
 from armlite.backends.contract import Backend, Rejected
 from armlite.backends.memory import HostMemory
 from armlite.backends.ref import RefBackend
-from armlite.backends.workload import Subgraph, Workload
+from armlite.backends.workload import Subgraph, Workload, check_housing
 from armlite.errors import ArmliteError
 from armlite.graph import Graph, Layer
 from armlite.optimizer.partition import partition
@@ -93,10 +93,17 @@ class Trial:
 
     def _check(self, subgraph: Subgraph, workload: Workload, expected: Sequence[Expectation], *guards: Guard) -> None:
         memory = self.backend.memory
-        infos = [tensor.info for tensor in subgraph.inputs + subgraph.outputs]
-        for guard in guards:
+        tensors = subgraph.inputs + subgraph.outputs
+        check_housing(self.backend.name, subgraph, workload)
+        # Apart, each tensor's edges can be watched; housed, they lie as in a model.
+        layouts: list[tuple[Guard, Mapping[Tensor, int]]] = [(guard, {}) for guard in guards]
+        if workload.housed:
+            layouts.append((guards[0], workload.housed))
+        for guard, housed in layouts:
             kind = HostBuffers if isinstance(memory, HostMemory) else Buffers
-            buffers = kind(memory, infos, workload.scratch_bytes, guard)
+            buffers = kind(memory, [tensor.info for tensor in tensors], workload.scratch_bytes, guard)
+            for tensor, offset in housed.items():
+                buffers.house(tensors.index(tensor), offset)
             count = len(subgraph.inputs)
             task = workload.bind(buffers.tensors[:count], buffers.tensors[count:], buffers.scratch)
             answers = [self._run(subgraph, buffers, task.run, one, _POISONS[0]) for one in expected]
@@ -128,8 +135,8 @@ class Trial:
             raise Nonconformance(f"on {expected.label}, it wrote outside {victim}")
         if must_fail and after:
             raise Nonconformance(f"on {expected.label}, it gave a result where the reference raises an ArmliteError")
-        for tensor, old, new in zip(subgraph.inputs, before, after):
-            if old != new.tobytes():
+        for index, (tensor, old, new) in enumerate(zip(subgraph.inputs, before, after)):
+            if old != new.tobytes() and index not in buffers.housed:
                 raise Nonconformance(f"on {expected.label}, it changed its input {tensor.name!r}")
         steps = allowed_steps(subgraph)
         for tensor, actual in zip(subgraph.outputs, after[count:]):

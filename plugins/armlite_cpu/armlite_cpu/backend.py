@@ -29,7 +29,7 @@ class GeneratedBackend(Backend):
         lowering = lower_subgraph(subgraph, self.target, min(self.threads, MAX_THREADS), self.layers)
         threads = usable_threads(lowering.operations, lowering.threads)
         steps = schedule(fuse_bands(lowering.operations, threads, self.target.cache_bytes), threads)
-        return NativeWorkload(steps, subgraph.layers, self.target, threads, lowering.kept)
+        return NativeWorkload(steps, subgraph, self.target, threads, lowering.kept)
 
 
 class CpuOptions(Options):

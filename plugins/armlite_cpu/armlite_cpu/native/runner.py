@@ -33,9 +33,7 @@ class Header(IntEnum):
     BUDGET = 2  # the entry pauses once it has run this many estimated cycles
     THREADS = 3
     POOL = 4
-    LOCAL = 5
-    LOCAL_STRIDE = 6
-    SIZE = 7
+    SIZE = 5
 
 
 class StepField(IntEnum):
@@ -43,7 +41,9 @@ class StepField(IntEnum):
     COUNT = 1
     CYCLES = 2
     JUMP = 3  # -1 if a status is an error
-    SIZE = 4
+    LOCAL = 4
+    LOCAL_STRIDE = 5
+    SIZE = 6
 
 
 class Shared(IntEnum):
@@ -94,7 +94,7 @@ class Entry(Kernel):
     def _run_step(self, b: Builder, target: Target, step: Pointer, pool: Pointer, threads: Value) -> Value:
         chunks = (step + StepField.CHUNKS).load()
         count = (step + StepField.COUNT).load()
-        local = b.record + Header.LOCAL
+        local = step + StepField.LOCAL
         sharers, status = threads.min(count), b.variable(0)
         with b.when(sharers <= 1), b.loop(0, count) as index:
             status.value |= _run_chunk(b, (Pointer.at(chunks, I64) + index).load(), local.load())

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from armlite.backends import HOST, Array
-from armlite_cpu.kernels.base import Kernel, round_up
-from armlite_cpu.native.arena import plan_buffers
+from armlite.backends import Array
+from armlite_cpu.kernels.base import Kernel
+from armlite_cpu.native.arena import Layout, Local
 from armlite_cpu.native.jit import Function
 from armlite_cpu.native.runner import Header, StepField
 from armlite_cpu.program import LOCAL, Address, Buffer, Chunk, Step
@@ -20,22 +20,21 @@ _STEP_CYCLES = 20
 class Table:
     """Each word is a number plus one of a few bases, which are known only when buffers are bound."""
 
-    def __init__(self, steps: Sequence[Step], functions: Mapping[Kernel, Function], threads: int) -> None:
-        self._functions = functions
+    def __init__(
+        self, steps: Sequence[Step], functions: Mapping[Kernel, Function], layout: Layout, threads: int
+    ) -> None:
+        self._functions, self._homes = functions, layout.homes
         self._constants: dict[Buffer, int] = {}
-        self._homes, arena_bytes = plan_buffers(steps)
-        local_bytes = round_up(max((c.local_bytes for step in steps for c in step.chunks), default=0) + HOST.slack, 128)
-        self.scratch_bytes = arena_bytes + threads * local_bytes
-
         self._words = [0] * (Header.SIZE + len(steps) * StepField.SIZE)
-        self._relative = {Header.LOCAL.value: _ARENA}
+        self._relative: dict[int, int] = {}
         self._words[Header.STEPS] = len(steps)
         self._words[Header.THREADS] = threads
-        self._words[Header.LOCAL], self._words[Header.LOCAL_STRIDE] = arena_bytes, local_bytes
         positions = {step.operation: index for index, step in enumerate(steps)}
         for index, step in enumerate(steps):
             jump = step.operation.jump
-            self._add_step(Header.SIZE + index * StepField.SIZE, step, positions[jump] if jump else -1)
+            self._add_step(
+                Header.SIZE + index * StepField.SIZE, step, layout.locals[index], positions[jump] if jump else -1
+            )
         self._numbers = np.array(self._words, np.int64)
         self._bases = np.full(len(self._words), _ABSOLUTE, np.int32)
         self._bases[list(self._relative)] = list(self._relative.values())
@@ -46,13 +45,15 @@ class Table:
         bases = np.array([0, *(array.ctypes.data for array in (words, scratch, *ports))], np.uint64).view(np.int64)
         return np.add(self._numbers, bases[self._bases], out=words)
 
-    def _add_step(self, at: int, step: Step, jump: int) -> None:
+    def _add_step(self, at: int, step: Step, local: Local, jump: int) -> None:
         words = self._words
         starts = [self._add_chunk(chunk) for chunk in step.chunks]
         words[at + StepField.CHUNKS] = 8 * len(words)
         words[at + StepField.COUNT] = len(starts)
         words[at + StepField.CYCLES] = min(int(step.operation.cycles), 1 << 40) + _STEP_CYCLES
         words[at + StepField.JUMP] = jump
+        words[at + StepField.LOCAL], words[at + StepField.LOCAL_STRIDE] = local
+        self._relative[at + StepField.LOCAL] = _ARENA
         addresses = [at + StepField.CHUNKS, *range(len(words), len(words) + len(starts))]
         self._relative.update(dict.fromkeys(addresses, _TABLE))
         words += starts

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from armlite import ArmliteError
-from armlite.backends import Array, Group, Layer, Task, Workload
+from armlite.backends import Array, Group, Layer, Subgraph, Task, Workload
 from armlite_cpu.native import jit
+from armlite_cpu.native.arena import plan_buffers
 from armlite_cpu.native.pool import POOL
 from armlite_cpu.native.runner import FAILED, Entry, Header
 from armlite_cpu.native.table import Table
@@ -21,23 +22,23 @@ _CYCLES_BETWEEN_PAUSES = 100_000_000
 
 
 class NativeWorkload(Workload):
-    def __init__(
-        self, steps: Sequence[Step], layers: Sequence[Layer], target: Target, threads: int, kept: object
-    ) -> None:
+    def __init__(self, steps: Sequence[Step], subgraph: Subgraph, target: Target, threads: int, kept: object) -> None:
         self._kept = kept
         self.kernels = list({kernel: None for step in steps for chunk in step.chunks for kernel, _ in chunk.calls})
         self._functions = jit.load([Entry(), *self.kernels], target)
         self._threads = min(threads, max((len(step.chunks) for step in steps), default=1)) or 1
         if self._threads > 1:
             POOL.prepare(target)
-        self._table = Table(steps, self._functions, self._threads)
-        self.scratch_bytes = self._table.scratch_bytes
+        ports = subgraph.inputs + subgraph.outputs
+        layout = plan_buffers(steps, {n for n, tensor in enumerate(ports) if tensor in subgraph.private}, self._threads)
+        self.scratch_bytes, self.housed = layout.size, {ports[port]: at for port, at in layout.housed.items()}
+        self._table = Table(steps, self._functions, layout, self._threads)
         operations = [step.operation for step in steps]
         self._errors = [f"layer {op.layers[0].name!r}: {op.error}" if op.error else None for op in operations]
         self._is_brief = sum(op.cycles for op in operations) < _CYCLES_BETWEEN_PAUSES / 2 and not any(
             op.error or op.jump for op in operations
         )
-        self.groups, self._group_of_step = _group(steps, layers)
+        self.groups, self._group_of_step = _group(steps, subgraph.layers)
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array) -> Task:
         words = self._table.bind([*inputs, *outputs], scratch)
