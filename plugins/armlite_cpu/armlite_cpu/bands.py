@@ -91,7 +91,7 @@ def _assess(chain: Sequence[Operation], threads: int, cache_bytes: int) -> tuple
     halos = _halos(stages)
     halo_bytes = sum(halo * stage.row_bytes for halo, stage in zip(halos, stages))
     band = int((room - halo_bytes) / sum(pace * stage.row_bytes for pace, stage in zip(paces, stages)))
-    if band < 1:
+    if band < 1 or (band >= rows and threads == 1):  # a lone band holds every tensor whole, and all at once
         return -math.inf, 0
     slides = max(ceil_div(rows, band) - threads, 0)
     uneven = sum(operation.cycles for operation in chain) * (ceil_div(rows, threads) * threads / rows - 1)

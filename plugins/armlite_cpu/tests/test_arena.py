@@ -31,6 +31,15 @@ def test_a_chain_takes_the_room_of_two_tensors():
     assert_matches_reference(net, BEST, guarded=True)
 
 
+def test_a_chain_that_fits_the_cache_is_not_held_all_at_once():
+    net = Net()
+    y = x = net.picture(1, 8, 8, 64)
+    for _ in range(6):
+        y = net.conv(y, 64)
+    net.output(y)
+    assert working_bytes(net) < 2.2 * x.info.nbytes
+
+
 def test_a_kernels_scratch_takes_room_only_while_it_runs():
     def network(wide_start):
         net = Net()
