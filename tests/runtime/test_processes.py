@@ -38,16 +38,21 @@ def in_four_threads(work):
         return list(pool.map(work, range(4)))
 
 
-def scenario(name, backend, **environment):
+def program(module, *arguments, **environment):
     process = subprocess.run(
-        [sys.executable, "-m", "tests.runtime.scenarios", name, backend],
+        [sys.executable, "-m", f"tests.runtime.{module}", *arguments],
         cwd=Path(__file__).parents[2],
         env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=300,
     )
-    assert process.returncode == 0, process.stderr
+    assert process.returncode == 0, process.stdout[-200:] + process.stderr
+    return process.stdout
+
+
+def scenario(name, backend, **environment):
+    program("scenarios", name, backend, **environment)
 
 
 @pytest.mark.usefixtures("eager_switching")
@@ -114,16 +119,8 @@ def test_scenario(backend, name):
 
 
 def test_ctrl_c_at_any_place_leaves_no_pointer_lock_or_state_behind(tmp_path):
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.runtime.interrupts", "cpu"],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"ARMLITE_CACHE_DIR": str(tmp_path)},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert process.returncode == 0, process.stdout[-200:] + process.stderr
-    assert {"ffi.py", "orcjit.py", "executor.py", "state.py"} <= set(re.findall(r"\w+\.py", process.stdout))
+    places = program("interrupts", "cpu", ARMLITE_CACHE_DIR=str(tmp_path))
+    assert {"ffi.py", "orcjit.py", "executor.py", "state.py"} <= set(re.findall(r"\w+\.py", places))
 
 
 @linux

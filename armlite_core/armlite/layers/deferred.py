@@ -59,11 +59,14 @@ def lower_or_defer(
 ) -> Sequence[Tensor]:
     """The operator's outputs. `results` says what is certain of them, and is asked only if it has to wait."""
     outputs = _try_lowering(graph, operator, inputs)
-    if outputs is not None:
-        return outputs
+    return defer(graph, operator, inputs, results()) if outputs is None else outputs
+
+
+def defer(graph: Graph, operator: Operator, inputs: Sequence[Tensor], results: Infos) -> Sequence[Tensor]:
+    """Add an operator that has just been found to have to wait."""
     folding, graph.folding = graph.folding, "none"  # or it would be tried a second time
     try:
-        return graph.apply_all(Deferred(operator=operator, results=tuple(results())), *inputs)
+        return graph.apply_all(Deferred(operator=operator, results=tuple(results)), *inputs)
     finally:
         graph.folding = folding
 

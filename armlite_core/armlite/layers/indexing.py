@@ -8,7 +8,7 @@ import numpy as np
 
 from armlite._limits import limits
 from armlite.descriptor import Arrays, Descriptor, Infos
-from armlite.errors import require
+from armlite.errors import ArmliteError, require
 from armlite.layers.checks import axis_index, require_alike, require_indices, require_rank
 from armlite.layers.gather import checked_indices
 from armlite.tensor import Array, Size, TensorInfo
@@ -20,7 +20,8 @@ def check_element_indices(x: TensorInfo, indices: TensorInfo, axis: int) -> None
     require_rank(indices, x.rank, "the indices")
     axis = axis_index(axis, x.rank)
     for other, (size, count) in enumerate(zip(x.shape, indices.shape)):
-        require(other == axis or size is None or count is None or count <= size, f"{indices} is larger than {x}")
+        if other != axis and size is not None and count is not None and count > size:
+            raise ArmliteError(f"{indices} is larger than {x}")
 
 
 def element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
@@ -91,7 +92,8 @@ class Range(Descriptor):
     def infer(self, inputs: Infos) -> Infos:
         require_alike(*inputs)
         first = inputs[0]
-        require(first.dtype.kind in "iuf" and not first.quantization, f"cannot count in {first}")
+        if first.dtype.kind not in "iuf" or first.quantization:
+            raise ArmliteError(f"cannot count in {first}")
         require(all(info.admits((1,) * info.rank) for info in inputs), "start, limit and step must be single numbers")
         return [first.with_shape((None,))]
 

@@ -48,17 +48,21 @@ def is_vector(sizes: Sequence[int]) -> bool:
     return 0 < math.prod(sizes) == max(sizes, default=1)
 
 
+def before_dequantize(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
+    """The quantised tensor that a float one is the real value of."""
+    found = rewriter.source(tensor, Dequantize, sole=False)
+    return found[0].inputs[0] if found else None
+
+
 def real_value(rewriter: Rewriter, tensor: Tensor) -> Array | None:
     """The value of a constant, or of one that still waits to be dequantised."""
-    if tensor.value is None and (found := rewriter.source(tensor, Dequantize, sole=False)):
-        stored = found[0].inputs[0]
+    if tensor.value is None and (stored := before_dequantize(rewriter, tensor)):
         return None if stored.value is None else numerics.to_real(stored.value, stored.info)
     return tensor.value
 
 
 def is_constant(rewriter: Rewriter, tensor: Tensor) -> bool:
-    found = rewriter.source(tensor, Dequantize, sole=False)
-    return (found[0].inputs[0] if found else tensor).value is not None
+    return (before_dequantize(rewriter, tensor) or tensor).value is not None
 
 
 def scalar(tensor: Tensor, partner: Tensor) -> float | None:

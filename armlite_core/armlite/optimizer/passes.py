@@ -27,8 +27,6 @@ from armlite.optimizer.layout import cancel_transposes
 from armlite.optimizer.redundancy import merge_repeated_layers, remove_dead_layers
 from armlite.optimizer.rewriter import rewrite
 
-__all__ = ["remove_dead_layers", "tidy"]
-
 _CLEANING = (
     redundancy.fold_constants,
     redundancy.drop_identity,

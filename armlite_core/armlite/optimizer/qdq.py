@@ -17,7 +17,7 @@ from armlite.layers import Dequantize, Quantize, numerics
 from armlite.layers.checks import axis_index
 from armlite.layers.pooling import Pooling
 from armlite.layers.weighted import Weighted
-from armlite.optimizer.matching import real_value
+from armlite.optimizer.matching import before_dequantize, real_value
 from armlite.optimizer.movement import is_per_channel
 from armlite.optimizer.rewriter import Rewriter, StandIns, rule
 from armlite.tensor import Array, Tensor
@@ -27,22 +27,16 @@ _BIAS_TOLERANCE = 1 / 16
 """How far a bias may move, in steps of the output, when it is brought into the units and range of the sum."""
 
 
-def _stored(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
-    """The quantised tensor that a float one is the real value of."""
-    found = rewriter.source(tensor, Dequantize, sole=False)
-    return found[0].inputs[0] if found else None
-
-
 def _bytes_of(rewriter: Rewriter, tensor: Tensor) -> Tensor | None:
     """As `_stored`, for 8 bits with one scale."""
-    stored = _stored(rewriter, tensor)
+    stored = before_dequantize(rewriter, tensor)
     return stored if stored and numerics.is_8bit(stored.info) and not is_per_channel(stored) else None
 
 
 @rule(layers.Reshape, layers.Transpose, layers.Slice, layers.Split, layers.Gather)
 def move_before_dequantize(rewriter: Rewriter, layer: Layer, op: Descriptor) -> StandIns:
     """There are fewer bytes to move, weights stay quantised, and an embedding table is never dequantised whole."""
-    if not (stored := _stored(rewriter, layer.inputs[0])):
+    if not (stored := before_dequantize(rewriter, layer.inputs[0])):
         return None
     if not is_per_channel(stored) or isinstance(op, layers.Transpose):
         return [rewriter.apply(Dequantize(), part) for part in rewriter.graph.apply_all(op, stored, *layer.inputs[1:])]
@@ -118,7 +112,7 @@ def quantize_before_moving(rewriter: Rewriter, layer: Layer, op: Quantize) -> St
     match move := before.descriptor:
         case layers.Reshape() | layers.Transpose() | layers.Tile() | layers.Resize(op="nearest"):
             pass
-        case layers.Concat() if any(_stored(rewriter, tensor) for tensor in before.inputs):
+        case layers.Concat() if any(before_dequantize(rewriter, tensor) for tensor in before.inputs):
             pass
         case layers.Pad():
             with np.errstate(all="ignore"):
@@ -133,7 +127,7 @@ def quantize_before_moving(rewriter: Rewriter, layer: Layer, op: Quantize) -> St
 
 @rule(Quantize)
 def requantize_directly(rewriter: Rewriter, layer: Layer, op: Quantize) -> StandIns:
-    stored = _stored(rewriter, layer.inputs[0])
+    stored = before_dequantize(rewriter, layer.inputs[0])
     if stored is None or stored.dtype.itemsize > 2 or is_per_channel(stored) or is_per_channel(layer.outputs[0]):
         return None
     return stored if stored.info == layer.outputs[0].info else rewriter.apply(op, stored)
@@ -149,7 +143,7 @@ def make_integer_layer(rewriter: Rewriter, layer: Layer, op: Quantize) -> StandI
         case Weighted():
             return _weighted(rewriter, before, source, y)
         case layers.Unary(op="clamp") if inner := rewriter.source(before.inputs[0], Descriptor):
-            if _stored(rewriter, before.inputs[0]) is None:
+            if before_dequantize(rewriter, before.inputs[0]) is None:
                 return _clamp_afterwards(rewriter, source, op, inner[0])
         case layers.Unary() | Pooling() | layers.MatMul() | layers.Softmax(log=False):
             pass
@@ -172,7 +166,7 @@ def _clamp_afterwards(rewriter: Rewriter, clamp: layers.Unary, op: Quantize, inn
 
 def _weighted(rewriter: Rewriter, layer: Layer, op: Weighted, y: Tensor) -> Tensor | None:
     x = _bytes_of(rewriter, layer.inputs[0])
-    weights = _stored(rewriter, layer.inputs[1])
+    weights = before_dequantize(rewriter, layer.inputs[1])
     if x is None or weights is None or not numerics.is_8bit(weights.info) or not weights.info.is_static:
         return None
     assert weights.info.quantization

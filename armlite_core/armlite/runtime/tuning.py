@@ -45,6 +45,10 @@ class Choice:
         backends = sorted(planner.backends, key=lambda backend: backend.name != self.first)
         reason = {self.first: "measured: its island costs more, with copies, than it saves"}
         plan = replace(planner, backends=backends).plan(graph, {graph.layers[index]: reason for index in self.dropped})
+        return self.annotated(plan)
+
+    def annotated(self, plan: Plan) -> Plan:
+        """The plan, with the measured reasons among its refusals."""
         for record in plan.placement.values():
             for name in self.slower.keys() - {record.backend, *record.refusals}:
                 record.refusals[name] = self.slower[name]
@@ -67,7 +71,7 @@ def fastest_plan(planner: Planner, graph: Graph) -> Plan:
     best = 0
     for index in range(len(entrants)):
         best = index if seconds[index] < seconds[best] * _MARGIN else best
-    winner = entrants[best][0]
+    winner, stopwatch = entrants[best]
     slower = {
         choice.first: f"measured: {_text.duration(taken)} a run with it first, against {_text.duration(seconds[best])}"
         for (choice, _), taken in zip(entrants, seconds)
@@ -75,7 +79,7 @@ def fastest_plan(planner: Planner, graph: Graph) -> Plan:
     }
     winner = replace(winner, slower=slower)
     cache.put(key, json.dumps(vars(winner)).encode())
-    return winner.plan(planner, graph)
+    return winner.annotated(stopwatch.plan)
 
 
 def _entrants(planner: Planner, graph: Graph, names: Sequence[str]) -> list[tuple[Choice, Stopwatch]]:

@@ -12,7 +12,8 @@ from armlite.backends.contract import Backend, Unavailable
 from armlite.descriptor import Descriptor
 from armlite.errors import require
 from armlite.graph import Graph, Layer
-from armlite.optimizer.passes import remove_dead_layers, tidy
+from armlite.optimizer.passes import tidy
+from armlite.optimizer.redundancy import remove_dead_layers
 from armlite.runtime.inputs import checked_inputs
 from armlite.tensor import Array
 from armlite.testing.agreement import FLOAT_TOLERANCE

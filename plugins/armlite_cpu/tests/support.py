@@ -101,6 +101,14 @@ class Net(armlite.Network):
         return stored, np.rint(bias / (scale * x.info.scale)).astype(np.int32)
 
 
+def body(operands, build):
+    graph = armlite.Network()
+    results = build(graph, *(graph.input(f"in{n}", tensor.info) for n, tensor in enumerate(operands)))
+    for number, result in enumerate(results):
+        graph.output(result, f"out{number}")
+    return graph
+
+
 def workload(network, backend, threads=1):
     """The one workload that a backend makes of a network."""
     made = []

@@ -8,7 +8,7 @@ import pytest
 import armlite
 from armlite import layers
 from armlite.testing import assert_matches_reference
-from plugins.armlite_cpu.tests.support import NATIVE, Net, backend_for, workload
+from plugins.armlite_cpu.tests.support import NATIVE, Net, backend_for, body, workload
 
 BEST = backend_for(NATIVE[0])
 
@@ -106,17 +106,8 @@ def crowded(net, x):
 
 
 def three_turns(net, y, x):
-    def graph(outputs):
-        inner = Net()
-        values = inner.input("turn", (1,)), inner.input("y", y.shape), inner.input("x", x.shape)
-        for index, tensor in enumerate(outputs(inner, *values)):
-            inner.output(tensor, f"result{index}")
-        return inner
-
-    loop = layers.While(
-        condition=graph(
-            lambda g, turn, y, x: [g.apply(layers.Elementwise(op="less"), turn, g.constant(np.float32(3)))]
-        ),
-        body=graph(lambda g, turn, y, x: [g.add(turn, g.constant(np.float32(1))), crowded(g, g.add(y, x))]),
-    )
-    return net.apply_all(loop, net.constant(np.zeros(1, np.float32)), y, x)[1]
+    operands = [net.constant(np.zeros(1, np.float32)), y, x]
+    less = layers.Elementwise(op="less")
+    condition = body(operands, lambda g, turn, y, x: [g.apply(less, turn, g.constant(np.float32(3)))])
+    step = body(operands, lambda g, turn, y, x: [g.add(turn, g.constant(np.float32(1))), crowded(g, g.add(y, x))])
+    return net.apply_all(layers.While(condition=condition, body=step), *operands)[1]

@@ -6,14 +6,7 @@ import pytest
 import armlite
 from armlite import layers
 from armlite.testing import assert_matches_reference
-
-
-def body(operands, build):
-    graph = armlite.Network()
-    results = build(graph, *(graph.input(f"in{n}", tensor.info) for n, tensor in enumerate(operands)))
-    for number, result in enumerate(results):
-        graph.output(result, f"out{number}")
-    return graph
+from plugins.armlite_cpu.tests.support import body
 
 
 def is_positive(net, count):

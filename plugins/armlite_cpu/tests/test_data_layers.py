@@ -6,6 +6,8 @@ import pytest
 import armlite
 from armlite import Quantization, layers
 from armlite.testing import assert_matches_reference
+from armlite_cpu.backend import CpuBackend
+from plugins.armlite_cpu.tests.support import kernels
 
 ALL = (None, None, 1)
 
@@ -15,12 +17,6 @@ def network_of(shape, dtype, build):
     quantization = Quantization(0.07, 0 if dtype == "int16" else 5) if dtype in ("int8", "uint8", "int16") else None
     network.output(build(network, network.input("x", shape, dtype, quantization)))
     return network
-
-
-def kernels_of(network):
-    return [
-        event.kernel for event in armlite.optimize(network, ["cpu"], threads=1, fallback=False).profile(runs=1).events
-    ]
 
 
 def resize(op, height, width, **more):
@@ -77,7 +73,7 @@ def test_contiguous_parts_are_views():
         return net.apply(layers.Concat(axis=1), net.mul(top, bottom), net.add(row, row))
 
     network = network_of((1, 6, 40), "float32", build)
-    assert set(kernels_of(network)) == {"view", "elementwise"}
+    assert set(kernels(network, CpuBackend)) == {"view", "elementwise"}
     assert_matches_reference(network, "cpu", guarded=True)
 
 
@@ -92,7 +88,7 @@ def test_copies_go_straight_into_a_concatenation_of_channels(dtype):
         )
 
     network = network_of((2, 6, 8, 10), dtype, build)
-    assert "concat" not in kernels_of(network)
+    assert "concat" not in kernels(network, CpuBackend)
     assert_matches_reference(network, "cpu", guarded=True)
 
 
@@ -104,7 +100,7 @@ def test_a_transposed_picture_passes_to_its_convolution_in_bands():
         return net.apply(layers.Conv2d(strides=(2, 2), padding="same"), picture, net.constant(weights))
 
     network = network_of((2, 3, 401, 403), "float32", build)
-    assert kernels_of(network)[0].startswith("bands of transpose")
+    assert kernels(network, CpuBackend)[0].startswith("bands of transpose")
     assert_matches_reference(network, "cpu", threads=2, guarded=True)
 
 

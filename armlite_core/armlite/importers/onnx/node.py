@@ -14,7 +14,7 @@ from armlite.importers.onnx.builder import Builder
 from armlite.importers.onnx.dtypes import Type, Unsupported, type_code
 from armlite.importers.onnx.operators import OPERATORS
 from armlite.layers import Cast
-from armlite.layers.deferred import Deferred, Operator
+from armlite.layers.deferred import Operator, defer
 from armlite.tensor import Tensor
 
 _ABOUT_TYPES = ("Cast", "CastLike", "BitCast")
@@ -68,7 +68,7 @@ def add_node(
             graph.truncate(count)
     shapes = [*builder.expected, *[None] * outputs][:outputs]
     results = tuple(OPERATORS[kind].output_info(index, shape, inputs, attributes) for index, shape in enumerate(shapes))
-    return graph.apply_all(Deferred(operator=node, results=results), *present)
+    return defer(graph, node, present, results)
 
 
 def _in_float32(

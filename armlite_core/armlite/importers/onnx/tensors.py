@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +70,7 @@ class Tensors:
         return array
 
     def _admit(self, name: str, info: TensorInfo) -> TensorInfo:
-        limits.check("tensor_bytes", math.prod(size or 1 for size in info.sizes) * info.dtype.itemsize, repr(name))
+        limits.check("tensor_bytes", info.extent, repr(name))
         self._total += info.nbytes
         limits.check("memory_bytes", self._total, "the model's data")
         return info

@@ -67,7 +67,6 @@ class Node(Operator):
     def lower(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         given = iter(inputs)
         call = Call(self, graph, [next(given) if present else None for present in self.present])
-        require(self.outputs, "it has no outputs")
         lowered = self.rule.lower(call)
         results = [lowered] if isinstance(lowered, Tensor) else lowered
         require(len(results) == len(self.outputs), f"it gives {len(results)} outputs, not {len(self.outputs)}")

@@ -10,7 +10,7 @@ from armlite import TensorInfo, layers
 from armlite.backends import Layer
 from armlite_cl.kernels import rounding
 from armlite_cl.kernels.code import Code, c_type, real
-from armlite_cl.kernels.support import NUMBERS
+from armlite_cl.kernels.support import NUMBERS, ROUNDS_EXACTLY
 
 VIEWS = (layers.Reshape, layers.Bitcast)
 ARITHMETIC = (layers.Unary, layers.Elementwise, layers.Cast, layers.Quantize, layers.Dequantize)
@@ -146,7 +146,7 @@ def _unary(code: Code, layer: Layer, unary: layers.Unary, x: str) -> str:
 
 def _binary(code: Code, layer: Layer, binary: layers.Elementwise, a: str, b: str) -> str:
     inputs, output, op = layer.input_infos, layer.outputs[0].info, binary.op
-    if output.quantization and op in ("add", "sub", "mul"):
+    if output.quantization and op in ROUNDS_EXACTLY:
         a, b = map(rounding.centred, (a, b), inputs)
         factors = [real(factor) for factor in binary.multipliers(inputs, output)]
         if op == "mul":

@@ -21,7 +21,7 @@ NUMBERS = ("float32", "bool", *INTEGERS)
 MOVABLE = (*NUMBERS, "float16", "float64", "complex64")
 """The types that kernels can copy."""
 
-_ROUNDS_EXACTLY = ("add", "sub", "mul")
+ROUNDS_EXACTLY = ("add", "sub", "mul")
 
 
 def device_refusal(layer: Layer, target: Target) -> str | None:
@@ -33,7 +33,7 @@ def device_refusal(layer: Layer, target: Target) -> str | None:
             return f"a tensor of {info} is more than the device can hold in one piece"
     descriptor, source, output = layer.descriptor, layer.inputs[0].info, layer.outputs[0].info
     divides = (isinstance(descriptor, layers.Quantize) and not source.quantization) or (
-        isinstance(descriptor, layers.Elementwise) and output.quantization and descriptor.op not in _ROUNDS_EXACTLY
+        isinstance(descriptor, layers.Elementwise) and output.quantization and descriptor.op not in ROUNDS_EXACTLY
     )
     floors = isinstance(descriptor, layers.Elementwise) and descriptor.op == "floor_div" and source.dtype.kind == "f"
     if (divides or floors) and not target.exact_division:

@@ -6,17 +6,16 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from armlite import Tensor, layers
+from armlite import Tensor
 from armlite.backends import Array, Layer
 from armlite.layers import numerics
+from armlite.layers.weighted import Weighted
 from armlite_cl.kernels import rounding
 from armlite_cl.kernels.code import Code, Constant, Pointer, c_type, real, vector_type
 from armlite_cl.kernels.job import Job
 
 WEIGHTED_TYPES = ("float32", "int8", "uint8", "int32")
 """Integers that are not requantised give their int32 sum."""
-
-_Weighted = layers.Conv2d | layers.Conv3d | layers.DepthwiseConv2d | layers.TransposeConv2d | layers.FullyConnected
 
 
 def format_refusal(layer: Layer) -> str | None:
@@ -73,7 +72,7 @@ def finish(job: Job, code: Code, index: str, channel: str, sums: Sequence[str]) 
     descriptor = layer.descriptor
     output = layer.outputs[0].info
     scalar = sum_type(layer)
-    assert isinstance(descriptor, _Weighted)
+    assert isinstance(descriptor, Weighted)
     for bias in layer.inputs[2:]:
         offsets = code.lanes(c_type(bias.dtype), code.read(bias).load(channel, width), width)
         add = "{} + {}" if scalar == "float" else "(int)((uint){} + (uint){})"

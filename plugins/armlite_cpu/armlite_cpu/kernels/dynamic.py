@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from armlite_cpu.ir.builder import Builder
@@ -36,31 +37,41 @@ class QuantizeRanges(Kernel):
         part_stop = b.integer()
         with b.loop(first, end) as stretch:
             values, results = source + stretch * length, output + stretch * length
-            scale, zero_point = self._parameters(*self._extremes(b, values, length))
-            low, high = (-127.0, 127.0) if self.symmetric else (-zero_point, 255.0 - zero_point)
+            scale, zero_point, to_steps = find_range(b, values, length, self.width, self.symmetric)
             with b.loop(part_start, part_stop, self.width) as start:
                 at = start.min(part_stop - self.width)
-                steps = round_small(((values + at).load(self.width) / scale).max(low).min(high))
+                steps = to_steps((values + at).load(self.width))
                 stored = steps + zero_point if self.output == U8 else steps
                 (results + at).store(_integer(stored).to(self.output))
             with b.loop(stretch * repeats, (stretch + 1) * repeats) as row:
                 (scales + row).store(scale)
                 (zero_points + row).store(_integer(zero_point))
 
-    def _extremes(self, b: Builder, values: Pointer, length: Value) -> tuple[Value, Value]:
-        """The least and the greatest, with 0 among them. The greatest is NaN if any value is NaN or infinite."""
-        low, high, spoilt = (b.variable(b.constant(F32.times(self.width), 0)) for _ in range(3))
-        with b.loop(0, length, self.width) as start:
-            x = (values + start.min(length - self.width)).load(self.width)
-            low.value = low.value.min(x)
-            high.value = high.value.max(x)
-            spoilt.value = x.mul_add(0.0, spoilt.value)
-        return low.value.fold(Value.min), high.value.fold(Value.max) + spoilt.value.fold(Value.__add__)
 
-    def _parameters(self, low: Value, high: Value) -> tuple[Value, Value]:
-        scale = high.max(-low) / 127.0 if self.symmetric else (high - low) / 255.0
-        scale = scale.equals(0.0).select(1.0, scale)
-        return scale, scale.like(128.0) if self.symmetric else round_small((-low / scale).max(0.0).min(255.0))
+def find_range(
+    b: Builder, values: Pointer, length: Value, width: int, symmetric: bool
+) -> tuple[Value, Value, Callable[[Value], Value]]:
+    """The scale, the zero point, and the function from values to whole steps from that zero point."""
+    scale, zero_point = _parameters(*_extremes(b, values, length, width), symmetric)
+    low, high = (-127.0, 127.0) if symmetric else (-zero_point, 255.0 - zero_point)
+    return scale, zero_point, lambda x: round_small((x / scale).max(low).min(high))
+
+
+def _extremes(b: Builder, values: Pointer, length: Value, width: int) -> tuple[Value, Value]:
+    """The least and the greatest, with 0 among them. The greatest is NaN if any value is NaN or infinite."""
+    low, high, spoilt = (b.variable(b.constant(F32.times(width), 0)) for _ in range(3))
+    with b.loop(0, length, width) as start:
+        x = (values + start.min(length - width)).load(width)
+        low.value = low.value.min(x)
+        high.value = high.value.max(x)
+        spoilt.value = x.mul_add(0.0, spoilt.value)
+    return low.value.fold(Value.min), high.value.fold(Value.max) + spoilt.value.fold(Value.__add__)
+
+
+def _parameters(low: Value, high: Value, symmetric: bool) -> tuple[Value, Value]:
+    scale = high.max(-low) / 127.0 if symmetric else (high - low) / 255.0
+    scale = scale.equals(0.0).select(1.0, scale)
+    return scale, scale.like(128.0) if symmetric else round_small((-low / scale).max(0.0).min(255.0))
 
 
 def _integer(whole: Value) -> Value:

@@ -9,11 +9,10 @@ import numpy as np
 
 from armlite.backends import Array
 from armlite_cpu.ir.builder import Builder, Index
-from armlite_cpu.ir.functions import round_small
 from armlite_cpu.ir.types import F32, I8, I16, I32, U8
 from armlite_cpu.ir.values import Pointer, Value
 from armlite_cpu.kernels.base import ceil_div, in_pieces, round_up
-from armlite_cpu.kernels.dynamic import QuantizeRanges
+from armlite_cpu.kernels.dynamic import find_range
 from armlite_cpu.targets.dots import Dot
 
 Arithmetic = Literal["float", "symmetric", "asymmetric", "integer"]
@@ -68,8 +67,8 @@ class MatVec:
         columns = self.gates * self.pitch
         scale = None
         if self.arithmetic in ("symmetric", "asymmetric"):
-            quantizer = _RowQuantizer(self.arithmetic == "symmetric", I16, lanes)
-            row, scale = staging.cast(I16), quantizer.quantize(b, row, round_up(self.depth, lanes), staging.cast(I16))
+            length, symmetric = round_up(self.depth, lanes), self.arithmetic == "symmetric"
+            row, scale = staging.cast(I16), _quantize_row(b, row, length, staging.cast(I16), lanes, symmetric)
         weights = (matrix.cast(U8) + 4 * columns).cast(F32 if self.arithmetic == "float" else I8)
 
         def panel(start: Index, width: int) -> None:
@@ -90,12 +89,10 @@ class MatVec:
         in_pieces(b, columns, _PANEL_VECTORS * lanes, panel)
 
 
-class _RowQuantizer(QuantizeRanges):
-    def quantize(self, b: Builder, row: Pointer, length: int, output: Pointer) -> Value:
-        """Write the steps from the zero point, and give the size of one."""
-        scale, zero_point = self._parameters(*self._extremes(b, row, b.index(length)))
-        low, high = (-127.0, 127.0) if self.symmetric else (-zero_point, 255.0 - zero_point)
-        with b.loop(0, length, self.width) as at:
-            steps = round_small(((row + at).load(self.width) / scale).max(low).min(high))
-            (output + at).store(steps.equals(steps).select(steps, 0.0).to(I32).to(I16))
-        return scale
+def _quantize_row(b: Builder, row: Pointer, length: int, output: Pointer, lanes: int, symmetric: bool) -> Value:
+    """Write the steps from the zero point, and give the size of one."""
+    scale, _, to_steps = find_range(b, row, b.index(length), lanes, symmetric)
+    with b.loop(0, length, lanes) as at:
+        steps = to_steps((row + at).load(lanes))
+        (output + at).store(steps.equals(steps).select(steps, 0.0).to(I32).to(I16))
+    return scale

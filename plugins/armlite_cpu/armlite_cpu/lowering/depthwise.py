@@ -27,6 +27,7 @@ from armlite_cpu.lowering.weighted import (
     check_weighted,
     finish_sums,
     initial_sums,
+    largest_sum,
 )
 from armlite_cpu.program import Address, Chunk, Operation, constant, padded_copy
 from armlite_cpu.targets.taps import IntegerSumTaps, IntegerTaps, SumTaps, Taps
@@ -50,7 +51,8 @@ def _check_depthwise(layer: Layer) -> str | None:
         return None
     if (reason := check_weighted(layer)) or layer.inputs[0].dtype != np.int16:
         return reason
-    return None if _largest_sum(centred_weights(layer), initial_sums(layer), 32768) < 2**31 else "its sums need 64 bits"
+    largest = largest_sum(centred_weights(layer), (0, 1, 2), initial_sums(layer), 32768)
+    return None if largest < 2**31 else "its sums need 64 bits"
 
 
 @LAYERS.register(layers.DepthwiseConv2d, dtypes=WEIGHTED_TYPES, check=_check_depthwise)
@@ -101,17 +103,13 @@ def _pack_in_each_run(lowering: Lowering, layer: Layer, window: Window) -> Filte
     return Filters(taps, address, 4 * window.kernel[1] * taps.lanes)
 
 
-def _largest_sum(weights: Array, bias: Array, magnitude: int) -> int:
-    return int((np.abs(weights).sum(axis=(0, 1, 2), dtype=np.int64) * magnitude + np.abs(bias.astype(float))).max())
-
-
 def _pack(lowering: Lowering, layer: Layer, window: Window, x: Activations) -> Filters:
     target, initial = lowering.target, initial_sums(layer)
     weights = centred_weights(layer).reshape(1, *window.kernel, -1)
     if x.type == F32:
         return _interleave(target.float_taps(), np.where(np.abs(weights) < 2.0**-126, 0, weights)[0], initial, 0)
     # Stored values are multiplied as they are, so a partial sum can reach twice as far as a whole one.
-    largest = _largest_sum(weights, initial, 2 * x.magnitude)
+    largest = int(largest_sum(weights, (0, 1, 2), initial, 2 * x.magnitude))
     if x.type.bits == 8:
         taps = target.byte_taps(x.type, weights[0], math.prod(weights.shape[1:3]) <= UNROLLED_TAPS, largest)
     else:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from armlite import layers
 from armlite.backends import Layer
 from armlite_cpu.kernels.elementwise import FlatMap, RowMap
 from armlite_cpu.lowering import expression
 from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.expression import Expression
-from armlite_cpu.lowering.fusion import followers, write_layers
+from armlite_cpu.lowering.fusion import FUSIBLE, followers, write_layers
 from armlite_cpu.lowering.pictures import pixelwise_rows
 from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.tables import lower_table, needs_table, table_chain
@@ -22,9 +21,7 @@ def _check(layer: Layer) -> str | None:
     return None if needs_table(layer) else expression.refusal(layer)
 
 
-@LAYERS.register(
-    layers.Elementwise, layers.Unary, layers.Select, layers.Cast, layers.Quantize, layers.Dequantize, check=_check
-)
+@LAYERS.register(*FUSIBLE, check=_check)
 def lower_elementwise(lowering: Lowering, layer: Layer) -> None:
     if tabulated := table_chain(lowering, layer) or ((layer,) if needs_table(layer) else ()):
         lower_table(lowering, tabulated)

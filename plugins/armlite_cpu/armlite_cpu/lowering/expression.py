@@ -16,7 +16,7 @@ from armlite_cpu.ir.types import F16, F32, I32, U8, Type
 from armlite_cpu.kernels.formula import OPERATIONS, TARGET_OPERATIONS, Formula, Node, Operand
 from armlite_cpu.program import Address, Argument, constant
 
-_PLAIN_TYPES = frozenset(map(np.dtype, ("f4", "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")))
+PLAIN_TYPES = frozenset(map(np.dtype, ("f4", "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")))
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "is_nan", "is_inf")
 _PARAMETERS = {"leaky_relu": ("prelu", 1), "elu": ("elu", 1), "hard_sigmoid": ("hard_sigmoid", 2)}
 _SPECIAL_UNARY = ("clamp", "selu", "not")
@@ -77,7 +77,7 @@ def refusal(layer: Layer) -> str | None:
             continue
         if tensor.dtype == np.complex64 and isinstance(descriptor, layers.Unary) and descriptor.op != "neg":
             return None
-        if tensor.dtype not in _PLAIN_TYPES or (quantization and tensor.dtype.itemsize > 2):
+        if tensor.dtype not in PLAIN_TYPES or (quantization and tensor.dtype.itemsize > 2):
             return f"no {layer.type} kernel for {tensor.dtype}"
         if quantization and quantization.axis is not None:
             return "no kernel for activations with a scale for each channel"

@@ -17,7 +17,7 @@ from armlite_cpu.lowering.expression import BoundFormula, Expression
 from armlite_cpu.program import Address
 
 _MAX_LAYERS = 8
-_FUSIBLE = (layers.Elementwise, layers.Unary, layers.Select, layers.Cast, layers.Quantize, layers.Dequantize)
+FUSIBLE = (layers.Elementwise, layers.Unary, layers.Select, layers.Cast, layers.Quantize, layers.Dequantize)
 _CHEAP_UNARY = ("clamp", "leaky_relu", "hard_sigmoid", "hard_swish", "abs", "neg", "square")
 
 
@@ -29,7 +29,7 @@ def followers(lowering: Lowering, head: Layer, accepts: Callable[[Layer], bool])
 
     def fits(layer: Layer) -> bool:
         return (
-            isinstance(layer.descriptor, _FUSIBLE)
+            isinstance(layer.descriptor, FUSIBLE)
             and layer not in taken
             and layer not in lowering.claimed
             and layer.outputs[0].shape == shape

@@ -17,8 +17,6 @@ from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.lowering.strided import Copy, call_copy
 from armlite_cpu.program import Address, Argument, Chunk, Operation
 
-PLAIN_TYPES = ("float32", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-
 _TURNED_BYTES = 12 << 10
 """Short lines are transposed in blocks of about this size, which stay in the first-level cache."""
 

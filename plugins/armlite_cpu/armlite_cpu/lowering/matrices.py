@@ -38,7 +38,7 @@ def pack_layer(
         matrix = centred_weights(layer).reshape(weights.info.sizes[0], -1)
         initial = initial_sums(layer)
         if x.type == F32:
-            return pack_floats(target, matrix, initial, groups, single_row, target.layer_dot())
+            return pack_floats(target.layer_dot(), matrix, initial, groups, single_row)
         rows = 1 if single_row else 2
         return pack_integers(target, matrix, initial, groups, x.type, x.zero_point, x.magnitude, rows, runs)
 

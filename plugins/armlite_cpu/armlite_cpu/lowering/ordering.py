@@ -9,7 +9,8 @@ from armlite.backends import Layer
 from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.ordering import Accumulate, KeepBest
 from armlite_cpu.lowering.context import Lowering
-from armlite_cpu.lowering.lines import PLAIN_TYPES, LineWork, add_lines, extent_along
+from armlite_cpu.lowering.expression import PLAIN_TYPES
+from armlite_cpu.lowering.lines import LineWork, add_lines, extent_along
 from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.program import Chunk, Operation
 

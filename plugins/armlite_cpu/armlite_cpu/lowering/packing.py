@@ -10,6 +10,7 @@ from armlite.backends import Array
 from armlite_cpu.ir.types import Type
 from armlite_cpu.kernels.base import ceil_div, round_up
 from armlite_cpu.kernels.gemm import Panels
+from armlite_cpu.lowering.weighted import largest_sum
 from armlite_cpu.program import padded
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot
@@ -59,11 +60,9 @@ def choose_rows(panels: Panels, count: int) -> int:
     return min(range(tallest, 0, -1), key=cycles)
 
 
-def pack_floats(
-    target: Target, weights: Array, initial: Array, groups: int = 1, single_row: bool = False, dot: Dot | None = None
-) -> Packed:
+def pack_floats(dot: Dot, weights: Array, initial: Array, groups: int, single_row: bool) -> Packed:
     """`weights` is `[groups * columns, depth]`."""
-    dot, columns = dot or target.float_dot(), len(weights) // groups
+    columns = len(weights) // groups
     panels = Panels(dot, weights.shape[1], columns, choose_vectors(dot, columns, single_row))
     data = interleave(panels, weights, initial, padded((groups, panels.nbytes), np.uint8))
     if dot.weight.bits == 32:  # denormal weights add nothing, and slow some CPUs down a hundredfold
@@ -98,7 +97,7 @@ def pack_integers(
         weights = np.pad(by_run, ((0, 0), (0, 0), (0, -by_run.shape[2] % dot.group))).reshape(len(weights), -1)
     offset = 0 if symmetric or dot.weight.bits > 8 else -128 - low
     totals = weights.sum(axis=1, dtype=np.int64)
-    largest = float((np.abs(weights).sum(axis=1, dtype=np.int64) * magnitude + np.abs(bias.astype(np.float64))).max())
+    largest = largest_sum(weights, (1,), bias, magnitude)
     if dot.source.bits == 8 and dot.source != source:
         zero_point += 128 if dot.source.kind == "u" else -128
     columns = len(weights) // groups

@@ -12,7 +12,8 @@ from armlite.layers import numerics
 from armlite_cpu.ir.types import F32, F64, I32, I64, Type
 from armlite_cpu.kernels.reduction import FindExtreme, ReduceLines
 from armlite_cpu.lowering.context import Lowering
-from armlite_cpu.lowering.lines import PLAIN_TYPES, LineWork, add_lines, axes_last, extent_along, extent_of, last_axes
+from armlite_cpu.lowering.expression import PLAIN_TYPES
+from armlite_cpu.lowering.lines import LineWork, add_lines, axes_last, extent_along, extent_of, last_axes
 from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.lowering.rewriting import lower_as
 from armlite_cpu.program import constant

@@ -106,6 +106,11 @@ def centred_weights(layer: Layer) -> Array:
     )
 
 
+def largest_sum(weights: Array, axes: tuple[int, ...], bias: Array, magnitude: int) -> float:
+    """How far from zero an integer sum over these axes can get, for inputs up to `magnitude`."""
+    return float((np.abs(weights).sum(axis=axes, dtype=np.int64) * magnitude + np.abs(bias.astype(np.float64))).max())
+
+
 def initial_sums(layer: Layer) -> Array:
     """The bias, where it is added to the sums themselves; zeros otherwise."""
     floats = layer.inputs[1].dtype.kind == "f"

@@ -19,7 +19,7 @@ from armlite_cpu.lowering.fusion import Epilogue
 from armlite_cpu.lowering.grid import grid_operation
 from armlite_cpu.lowering.packing import Packed, choose_vectors, interleave
 from armlite_cpu.lowering.product import Product
-from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums
+from armlite_cpu.lowering.weighted import Activations, centred_weights, finish_sums, initial_sums, largest_sum
 from armlite_cpu.program import Address, Chunk, Operation, constant, padded
 from armlite_cpu.targets.base import Target
 from armlite_cpu.targets.dots import Dot
@@ -100,7 +100,7 @@ def _transform(scheme: Scheme, dot: Dot, layer: Layer, x: Activations) -> Transf
     matrix = scheme.weight_matrix().astype(np.float32)
     (made, *_, taken), largest = weights.shape, 0.0
     if scheme.integer:
-        largest = float((np.abs(weights).sum(axis=(1, 2, 3)) * 255.0 + np.abs(bias)).max())
+        largest = largest_sum(weights, (1, 2, 3), bias, 255)
         bias = (bias - x.zero_point * weights.sum(axis=(1, 2, 3), dtype=np.int64)).astype(np.int32)
     # Whole vectors of columns leave no lane of the products unwritten.
     columns = round_up(made, dot.lanes)

@@ -21,11 +21,12 @@ Native = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
 
 
 class Pool:
+    _workers: int
+
     def __init__(self) -> None:
         self._words = padded((Shared.CLAIMS + MAX_THREADS * LINE,), np.int64)
         self.address = self._words.ctypes.data
         self._code: jit.Function | None = None
-        self._workers = 0
         self._forget_workers()
         # Workers may still be spinning here while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
