@@ -44,6 +44,8 @@ def test_a_pin_follows_its_layer_into_a_fusion():
         ({"add": "nowhere"}, "pinned to the backend 'nowhere', but it is not installed"),
         ({"addd": "ref"}, "did you mean 'add'"),
         ({"Sofmax": "ref"}, "did you mean 'Softmax'"),
+        ({"Activation": "ref"}, "neither a layer of this model nor a type"),
+        ({"Descriptor": "ref"}, "neither a layer of this model nor a type"),
     ],
 )
 def test_a_pin_that_cannot_be_honoured_is_an_error(shape, pins, message):

@@ -30,7 +30,7 @@ def require_known(pins: Mapping[str, str], *graphs: Graph) -> None:
     if not pins:
         return
     known = {key for graph in graphs for layer in all_layers(graph) for key in (layer.name, *_type_keys(layer))}
-    known.update(name for name in layers.__all__ if name[0].isupper())
+    known.update(name for name in layers.__all__ if _is_layer_type(getattr(layers, name)))
     for key in pins.keys() - known:
         raise ArmliteError(f"the pin {key!r} is neither a layer of this model nor a type{did_you_mean(key, known)}")
 
@@ -51,6 +51,10 @@ def all_layers(graph: Graph) -> Iterator[Layer]:
         if isinstance(layer.descriptor, ControlFlow):
             for body in layer.descriptor.bodies:
                 yield from all_layers(body)
+
+
+def _is_layer_type(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Descriptor) and value is not Descriptor
 
 
 def _type_keys(layer: Layer) -> tuple[str, str]:
