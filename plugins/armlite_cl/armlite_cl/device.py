@@ -8,6 +8,9 @@ import os
 import threading
 import weakref
 
+# pyopencl reads this as it is imported. Its own caches fail where the user's cache folder cannot be written to.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+
 import pyopencl as cl
 
 from armlite import ArmliteError

@@ -82,3 +82,18 @@ def test_the_driver_is_loaded_only_on_request_and_its_absence_stops_nothing_else
     printed = in_python(script, OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES="")
     assert "no OpenCL driver is installed" in printed
     assert "pocl-opencl-icd" in printed
+
+
+def test_a_cache_folder_that_cannot_be_written_to_costs_only_a_build(tmp_path):
+    script = """
+        import os
+        os.environ.pop("PYOPENCL_NO_CACHE", None)  # inherited from the tests' own process
+        import armlite
+        from plugins.armlite_cl.tests.support import assert_right, dense, normal
+        model = armlite.optimize(dense(), ["cl"], fallback=False)
+        assert_right(model, dense(), normal(3, 128))
+        print(*{record.backend for record in model.placement})
+    """
+    (tmp_path / "file").touch()
+    folders = dict.fromkeys(("XDG_CACHE_HOME", "ARMLITE_CACHE_DIR"), str(tmp_path / "file" / "cache"))
+    assert in_python(script, POCL_CACHE_DIR=str(tmp_path / "driver"), **folders).split() == ["cl"]
