@@ -1,7 +1,5 @@
 """Whatever stands in for one input of a layer, validation refuses it or the reference can run it."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
@@ -32,8 +30,11 @@ def test_any_input_is_refused_or_runs(name):
                 infos, network = layer.input_infos, Network()
                 infos[place] = variant
                 arrays = [np.ones([2 if n is None else n for n in info.shape], info.dtype) for info in infos]
-                with contextlib.suppress(ArmliteError):
+                try:
                     network.apply_all(layer.descriptor, *(network.input(str(i), x) for i, x in enumerate(infos)))
                     network.evaluate(*arrays)
+                except ArmliteError as error:
+                    assert "was declared" not in str(error)  # the reference disagrees with what validation accepted
+                else:
                     ran += 1
     assert ran >= 3

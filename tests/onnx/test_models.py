@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import armlite
-from tests.onnx.support import assert_close, layer_types, reals, session
+from tests.onnx.support import assert_close, layer_types, load, reals, session
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
@@ -17,11 +17,15 @@ LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
     "name", ["resnet50", "densenet121", "inception_v1", "inception_v2", "shufflenet", "squeezenet"]
 )
 def test_light_models(name):
-    model = armlite.optimize(armlite.load(LIGHT / f"light_{name}.onnx"), ["cpu"])
-    (info,) = model.inputs.values()
-    (result,) = model.run((np.arange(info.size).reshape(info.shape) / info.size).astype(np.float32)).values()
+    source = onnx.load(LIGHT / f"light_{name}.onnx")
+    # Every class scores alike, so a softmax at the end hides any error before it.
+    source.graph.output.append(onnx.ValueInfoProto(name=source.graph.node[-1].input[0]))
+    model = armlite.optimize(load(source), ["cpu"])
+    feeds = {key: (np.arange(i.size).reshape(i.shape) / i.size).astype(np.float32) for key, i in model.inputs.items()}
+    result, before_last = model.run(feeds).values()
     wanted = numpy_helper.to_array(onnx.load_tensor(LIGHT / f"light_{name}_output_0.pb"))
     np.testing.assert_allclose(result, wanted, rtol=2e-3, strict=True)
+    np.testing.assert_allclose(before_last, session(source).run(None, feeds)[1], rtol=2e-3, strict=True)
 
 
 @pytest.mark.parametrize("backend", ["ref", "cpu"])
