@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
@@ -67,6 +68,7 @@ class Reduce(Descriptor):
             low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         else:
             low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)
+        function: Callable[..., Any]
         function, initial = (np.max, low) if self.op in ("max", "any") else (np.min, high)
         return np.asarray(function(x, axis_indices(self.axes, x.ndim), keepdims=self.keep_dims, initial=initial))
 
@@ -92,5 +94,6 @@ class ArgReduce(Descriptor):
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         x = np.flip(arrays[0], self.axis) if self.last else arrays[0]
-        found = (np.argmax if self.op == "max" else np.argmin)(x, self.axis, keepdims=self.keep_dims)
+        search: Callable[..., Any] = np.argmax if self.op == "max" else np.argmin
+        found = search(x, self.axis, keepdims=self.keep_dims)
         return [np.asarray(x.shape[self.axis] - 1 - found if self.last else found, self.dtype)]

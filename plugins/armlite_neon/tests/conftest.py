@@ -20,13 +20,21 @@ def started_cores():
         core.close()
 
 
+@pytest.fixture(scope="session")
+def aarch64(missing):
+    if reason := emulator.lacking():
+        missing(reason)
+    try:
+        return emulator.Emulator()
+    except RuntimeError as error:  # offline, or the distribution's mirror has no arm64 packages
+        missing(str(error))
+
+
 @pytest.fixture(params=NATIVE if host.is_aarch64() else EMULATED)
-def core(request, started_cores, missing):
+def core(request, started_cores):
     name = request.param
     if name not in EMULATED:
         return NativeCore(name, "fullfp16" in host.features())
-    if reason := emulator.lacking():
-        missing(reason)
     if name not in started_cores:
-        started_cores[name] = EmulatedCore(emulator.Emulator().command(name), *EMULATED[name])
+        started_cores[name] = EmulatedCore(request.getfixturevalue("aarch64").command(name), *EMULATED[name])
     return started_cores[name]

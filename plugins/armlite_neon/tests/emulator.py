@@ -24,7 +24,7 @@ PROJECTS = {
 CORES = {"cortex-a53": 0xD03, "cortex-a72": 0xD08, "cortex-a76": 0xD0B, "max,sme=off": 0xD4F}
 """qemu's name for each core, and the part number that it is given in /proc/cpuinfo."""
 
-WHEELS = ("flatbuffers", "llvmlite", "numpy", "platformdirs", "pluggy", "pydantic")
+WHEELS = ("flatbuffers", "llvmlite", "platformdirs", "pluggy", "pydantic")
 
 
 def lacking():
@@ -34,10 +34,13 @@ def lacking():
 
 
 class Emulator:
-    """Each wheel has the version that is installed beside the running Python."""
+    """Each wheel has the version that is installed beside the running Python, but for NumPy.
+
+    The emulated Python is the distribution's, which may be too old for that NumPy.
+    """
 
     def __init__(self, extra_wheels=()):
-        requirements = [f"{name}=={version(name)}" for name in (*WHEELS, *extra_wheels)]
+        requirements = ["numpy", *(f"{name}=={version(name)}" for name in (*WHEELS, *extra_wheels))]
         key = hashlib.sha256(repr(requirements).encode() + Path(__file__).read_bytes()).hexdigest()[:12]
         self.home = platformdirs.user_cache_path("armlite-tests", ensure_exists=True) / f"aarch64-{key}"
         self.system, self.site = self.home / "system", self.home / "site"

@@ -27,5 +27,6 @@ def arranged(b: Builder, weights: Tensor, order: Sequence[int | None]) -> Tensor
     quantization = stored.info.quantization
     if quantization and quantization.axis is not None:
         quantization = quantization.replace(axis=order.index(quantization.axis))
-    moved = b.graph.constant(np.expand_dims(stored.contents.transpose(permutation), added), quantization, stored.name)
+    values = np.expand_dims(stored.contents.transpose(permutation), tuple(added))
+    moved = b.graph.constant(values, quantization, stored.name)
     return moved if stored is weights else b.apply(layers.Dequantize(), moved)
