@@ -68,8 +68,9 @@ class Reduce(Descriptor):
             low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         else:
             low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True)
-        function: Callable[..., Any]
-        function, initial = (np.max, low) if self.op in ("max", "any") else (np.min, high)
+        greatest = self.op in ("max", "any")
+        function: Callable[..., Any] = np.max if greatest else np.min
+        initial = low if greatest else high
         return np.asarray(function(x, axis_indices(self.axes, x.ndim), keepdims=self.keep_dims, initial=initial))
 
     def _over_axes(self, function: np.ufunc, x: Array) -> Array:
