@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
+
 from armlite.backends import Backend, Options, Subgraph, Unavailable, Workload
 from armlite_cpu.bands import fuse_bands
 from armlite_cpu.lowering.context import lower_subgraph
@@ -25,6 +27,7 @@ class GeneratedBackend(Backend):
     layers = LAYERS
     target: Target
 
+    @np.errstate(all="ignore")  # constants overflow as silently here as they do on ref
     def compile(self, subgraph: Subgraph) -> Workload:
         lowering = lower_subgraph(subgraph, self.target, min(self.threads, MAX_THREADS), self.layers)
         threads = usable_threads(lowering.operations, lowering.threads)

@@ -114,3 +114,18 @@ def test_a_bad_index_in_any_share_is_an_error_and_the_model_goes_on():
         with pytest.raises(armlite.ArmliteError, match="out of range for a size of 1000"):
             model.run(wrong)
     np.testing.assert_array_equal(*model.run(ids).values(), table[ids])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_constant_beyond_float32_overflows_as_silently_as_on_ref():
+    network = armlite.Network()
+    shapes = {"encodings": (1, 5, 4), "scores": (1, 5, 2), "anchors": (5, 4)}
+    detect = layers.DetectionPostProcess(
+        classes=2, detections=3, score_threshold=0.1, iou_threshold=0.5, scales=(1e300, 10, 5, 5)
+    )
+    for result in network.apply_all(detect, *(network.input(name, shape) for name, shape in shapes.items())):
+        network.output(result)
+    model = armlite.optimize(network, ["cpu"], fallback=False)
+    inputs = model.sample_inputs()
+    for result, expected in zip(model.run(inputs).values(), network.evaluate(*inputs.values()), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6)
