@@ -56,7 +56,7 @@ clean:
 		|| { rm -f $@; echo "On Debian and Ubuntu this needs: sudo apt-get install python3-venv" >&2; exit 1; }
 
 $(VENV)/installed: $(PROJECTS) | $(VENV)/pyvenv.cfg
-	$(VENV)/bin/python $(PIP) -e ".[onnx,hub,dev]" $(PLUGINS:%=-e %)
+	$(VENV)/bin/python $(PIP) -e ".[onnx,hub,text,dev]" $(PLUGINS:%=-e %)
 	@touch $@
 
 $(DEMO_VENV)/installed: $(PROJECTS) | $(DEMO_VENV)/pyvenv.cfg

@@ -3,31 +3,31 @@
     python benchmarks/peak.py MODEL... [--target avx2] [--top 10]
 
 The peak is measured: it is the target's own inner loop, on operands that stay in the first-level cache. A layer counts
-the multiply-accumulates of its definition, so Winograd's convolution can pass 100%.
+the multiply-accumulates of its definition, so Winograd's convolution and a folded product can pass 100%.
 """
 
 import argparse
 import ctypes
 import timeit
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import models
 import numpy as np
+from turns import take_turns
 
 import armlite
 from armlite_cpu.backend import CpuBackend, CpuOptions
-from armlite_cpu.kernels.base import Kernel
-from armlite_cpu.kernels.gemm import multiply_tile
+from armlite_cpu.gemm.product_kernel import multiply_tile
+from armlite_cpu.ir.kernel import Kernel
 from armlite_cpu.native import jit
-from armlite_cpu.program import padded
+from armlite_cpu.scheduling.addresses import padded
 from armlite_cpu.targets.dots import Dot
 
 STEPS, REPEATS, VECTORS = 128, 500, 2
 
 
-@dataclass(frozen=True)
-class InnerLoop(Kernel):
+class InnerLoop(Kernel, frozen=True):
     dot: Dot
 
     def emit(self, b, target):
@@ -44,9 +44,11 @@ class InnerLoop(Kernel):
 
 def peak(target, dot):
     """Multiply-accumulates a second."""
-    (function,) = jit.load([InnerLoop(dot)], target).values()
+    kernels = jit.Names(target)
+    kernels.add(InnerLoop(dot))
+    (function,) = jit.load(kernels, target).values()
     buffers = [padded((1 << 15,), np.uint8) for _ in range(3)]
-    record = (ctypes.c_int64 * 4)(0, *(buffer.ctypes.data for buffer in buffers))
+    record = (ctypes.c_int64 * 3)(*(buffer.ctypes.data for buffer in buffers))
     call = ctypes.CFUNCTYPE(ctypes.c_int)(function.address)
     seconds = min(timeit.repeat(lambda: call(record), number=1, repeat=500))
     return REPEATS * STEPS * dot.group * dot.max_rows(VECTORS) * VECTORS * dot.lanes / seconds
@@ -64,10 +66,9 @@ def main():
         model = armlite.optimize(network, ["cpu"], threads=1, options={"cpu": {"target": arguments.target}})
         quantised = any(tensor.info.quantization for layer in network.layers for tensor in layer.inputs)
         dot = target.byte_dot(2, True) if quantised else target.float_dot()
-        # The two take turns and each keeps its best, as the speed of a shared machine drifts.
-        rounds = [(peak(target, dot), model.profile(runs=5).events) for _ in range(8)]
-        best = max(speed for speed, _ in rounds)
-        events = [min(same, key=lambda event: event.fastest) for same in zip(*(events for _, events in rounds))]
+        peaks, profiles = take_turns([partial(peak, target, dot), partial(model.profile, runs=5)], rounds=8)
+        best = max(peaks)
+        events = [min(same, key=lambda event: event.fastest) for same in zip(*(each.events for each in profiles))]
         rate = sum(event.macs for event in events) / sum(event.fastest for event in events)
         print(f"{path.name}: {rate / 1e9:.1f} GMAC/s, {rate / best:.0%} of {target.name}'s peak of {best / 1e9:.1f}")
         for event in sorted(events, key=lambda event: event.macs / best - event.fastest)[: arguments.top]:

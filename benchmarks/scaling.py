@@ -1,36 +1,28 @@
-"""How costs grow on the cpu backend: with the batch, the layers, the threads and new input lengths, and the arena.
+"""How costs grow on the cpu backend: with the batch, the layers and the threads, and the arena.
 
 python benchmarks/scaling.py batch MODEL      a model whose batch may vary, at 10 against 1
 python benchmarks/scaling.py layers           optimising 2,000 layers against 200
 python benchmarks/scaling.py threads MODEL    1, 2, 4 and 8 threads
-python benchmarks/scaling.py lengths MODEL    a text encoder's first run at new lengths, in warm runs at 128 tokens
 python benchmarks/scaling.py arena MODEL...   working memory against the largest set of tensors alive at once
 """
 
-import statistics
 import sys
-import time
-import timeit
+from functools import partial
 from pathlib import Path
 
 import models
 import numpy as np
+from turns import median_times
 
 import armlite
 from armlite.optimizer.passes import tidy
-
-
-def typical(*functions, rounds=9):
-    """The median time of each. They take turns, so that a change in the machine's speed meets them all."""
-    times = [[timeit.timeit(function, number=1) for function in functions] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times)]
 
 
 def batch(path):
     model = armlite.optimize(armlite.load(path), ["cpu"], threads=1)
     single = model.sample_inputs()
     several = {name: np.repeat(array, 10, axis=0) for name, array in single.items()}
-    one, ten = typical(lambda: model.run(single), lambda: model.run(several))
+    one, ten = median_times([lambda: model.run(single), lambda: model.run(several)], rounds=9)
     print(f"batch 1: {one * 1e3:.1f} ms, batch 10: {ten * 1e3:.1f} ms, {ten / one:.1f}x")
 
 
@@ -45,7 +37,7 @@ def layers():
         return lambda: armlite.optimize(network, ["cpu"], threads=1)
 
     kernels = residual_chain(10)()  # kept, so that neither size pays for compiling them
-    few, many = typical(residual_chain(50), residual_chain(500), rounds=5)
+    few, many = median_times([residual_chain(50), residual_chain(500)], rounds=5)
     kernels.close()
     print(f"200 layers: {few:.3f} s, 2,000 layers: {many:.3f} s, {many / few:.1f}x")
 
@@ -55,20 +47,8 @@ def threads(path):
     for count in (1, 2, 4, 8):
         model = armlite.optimize(network, ["cpu"], threads=count)
         inputs = model.sample_inputs()
-        (times[count],) = typical(lambda model=model, inputs=inputs: model.run(inputs), rounds=41)
+        (times[count],) = median_times([partial(model.run, inputs)], rounds=41)
     print(path.name, *(f"{count}: {took * 1e3:.2f} ms ({times[1] / took:.1f}x)" for count, took in times.items()))
-
-
-def lengths(path):
-    model = armlite.optimize(armlite.load(path), ["cpu"], threads=1)
-
-    def run(length):
-        start = time.perf_counter()
-        model.run({name: np.ones((1, length), info.dtype) for name, info in model.inputs.items()})
-        return time.perf_counter() - start
-
-    warm = statistics.median(run(128) for _ in range(9))
-    print(path.name, *(f"{length}: {run(length) / warm:.1f}" for length in (7, 13, 20, 33, 50, 77, 100, 200)))
 
 
 def arena(path):
@@ -90,7 +70,7 @@ def arena(path):
 if __name__ == "__main__":
     if sys.argv[1:] == ["layers"]:
         layers()
-    elif len(sys.argv) > 2 and (measure := {f.__name__: f for f in (batch, threads, lengths, arena)}.get(sys.argv[1])):
+    elif len(sys.argv) > 2 and (measure := {f.__name__: f for f in (batch, threads, arena)}.get(sys.argv[1])):
         for name in sys.argv[2:]:
             measure(Path(name))
     else:

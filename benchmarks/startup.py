@@ -3,8 +3,9 @@
     pip install ai-edge-litert onnxruntime
     python benchmarks/startup.py MODEL...
 
-armlite is measured with an empty cache, where it compiles its kernels, and again with the cache that this filled.
-Each figure is the best of the rounds, and includes Python and NumPy.
+armlite is measured with an empty cache, where it compiles its kernels, again with the cache that this filled, and
+from a compiled file. Each figure is the best of the rounds, and includes Python and NumPy. Install from wheels: without
+cached bytecode, most of the time goes on compiling Python.
 """
 
 import sys
@@ -13,12 +14,23 @@ from pathlib import Path
 
 import models
 
+import armlite
 from armlite import ArmliteError
+from armlite.tools.benchmark import CompiledBenchmark
 
 
-def one_round(bench, backend, peer):
+def compiled_benchmark(model, bench, backend, folder):
+    path = str(Path(folder, "model.armlite"))
+    shapes = {name: array.shape for name, array in bench.inputs.items()}
+    armlite.compile(armlite.load(model, shapes), path, [backend], bench.threads)
+    with armlite.load_compiled(path, bench.threads) as loaded:
+        return CompiledBenchmark(path, loaded, bench.inputs, {})
+
+
+def one_round(bench, compiled, backend, peer):
+    turns = (bench, backend), (bench, backend), (compiled, "compiled file"), (bench, peer)
     with tempfile.TemporaryDirectory() as cache:
-        return [bench.time(name, runs=1, cache=Path(cache)) for name in (backend, backend, peer)]
+        return [each.time(name, runs=1, cache=Path(cache)) for each, name in turns]
 
 
 def cell(timings):
@@ -26,15 +38,17 @@ def cell(timings):
         print(f"{timings[0].name}: {problem:.200}", file=sys.stderr)
         return "-"
     seconds, peaks = min(timing.first_answer for timing in timings), [timing.peak_bytes for timing in timings]
-    return f"{seconds:.2f} s" + (f", {min(peaks) / 2**20:.0f} MiB" if all(peaks) else "")
+    return f"{seconds:.3f} s" + (f", {min(peaks) / 2**20:.0f} MiB" if all(peaks) else "")
 
 
 def main():
-    arguments = models.parser(__doc__).parse_args()
-    print(f"| model | empty cache | warm cache | LiteRT or ONNX Runtime |\n{'| --- ' * 4}|")
+    arguments = models.parser(__doc__, rounds=3).parse_args()
+    print(f"| model | empty cache | warm cache | compiled file | LiteRT or ONNX Runtime |\n{'| --- ' * 5}|")
     for model in arguments.models:
         bench, peer = models.benchmark(model, arguments.threads), models.own_runtime(model)
-        rounds = [one_round(bench, arguments.backend, peer) for _ in range(arguments.rounds)]
+        with tempfile.TemporaryDirectory() as folder:
+            compiled = compiled_benchmark(model, bench, arguments.backend, folder)
+            rounds = [one_round(bench, compiled, arguments.backend, peer) for _ in range(arguments.rounds)]
         print(f"| {model.name} | {' | '.join(map(cell, zip(*rounds)))} |", flush=True)
 
 

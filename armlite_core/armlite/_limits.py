@@ -10,7 +10,7 @@ STEP_OPERATIONS = 1 << 16
 """What one NumPy call counts for at least, in a layer whose reference makes one for each tap or time step."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Limits:
     """The process-wide limits. Assign to a field of `armlite.limits` to change one."""
 

@@ -42,5 +42,7 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def dimensions(shape: Sequence[int | None]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+def dimensions(shape: Sequence[int | str | None]) -> str:
+    """An open size comes as text, beside which an x would be hard to read."""
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return f"[{', '.join(sizes)}]" if any(isinstance(size, str) for size in shape) else "x".join(sizes) or "scalar"

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from armlite.errors import require
+from armlite.errors import ArmliteError, require
 from armlite.frozen import Frozen
+from armlite.frozen.manual import Documented
+from armlite.sizes import Symbol, symbols_in
 from armlite.tensor import Array, Tensor, TensorInfo
-
-if TYPE_CHECKING:
-    from armlite.graph import Graph
 
 Infos = Sequence[TensorInfo]
 Arrays = Sequence[Array]
 
 
-class Descriptor(Frozen):
+class Descriptor(Frozen, metaclass=Documented):
     """Subclass this, with `infer` and `evaluate`, to add a layer type. Weights are inputs, not fields."""
 
     arity: ClassVar[tuple[int, int | None]] = (1, 1)
@@ -43,10 +42,14 @@ class Descriptor(Frozen):
         """Refuse an output whose declared type or quantisation the layer cannot produce."""
         if self.rescales and inferred.quantization and declared.quantization:
             require(declared.quantization.axis is None, "the output must have one scale, not one for each channel")
-            require(declared.dtype.itemsize <= 4, f"cannot give a quantised {declared.dtype} output")
-        else:
-            same = (inferred.dtype, inferred.quantization) == (declared.dtype, declared.quantization)
-            require(same, f"gives {inferred}, but its output is declared as {declared}")
+            if declared.dtype.itemsize > 4:
+                raise ArmliteError(f"cannot give a quantised {declared.dtype} output")
+        elif (inferred.dtype, inferred.quantization) != (declared.dtype, declared.quantization):
+            raise ArmliteError(f"gives {inferred}, but its output is declared as {declared}")
+
+    def features(self, inputs: Infos) -> set[str]:
+        """What this layer uses beyond the basic form of its type. A backend gets it only if it names them all."""
+        return set()
 
     def macs(self, inputs: Infos, outputs: Infos) -> int:
         """The multiply-accumulates in one run, for layers that are made of them."""
@@ -56,14 +59,19 @@ class Descriptor(Frozen):
         """A rough cost in multiply-accumulates, for layers whose work the sizes of their tensors do not bound."""
         return self.macs(inputs, outputs)
 
-    def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
-        """While a graph is folded: the outputs, if what is known of `inputs` settles them, or a closer descriptor."""
-        return self
+    def found(self, outputs: Sequence[Tensor], results: Arrays) -> list[tuple[Symbol, int]]:
+        """The value of each symbol that the outputs find."""
+        return [(symbol, result.shape[axis]) for t, result in zip(outputs, results) for axis, symbol in t.finds]
 
     @property
     def is_repeatable(self) -> bool:
         """Whether the same inputs always give the same outputs, so that the layer may be folded or merged."""
         return True
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        """Those of the open sizes in its fields."""
+        return symbols_in(self)
 
     @property
     def label(self) -> str:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import numpy as np
+from msgspec import Struct
 
 from armlite._limits import limits
-from armlite.constants import derive
-from armlite.descriptor import Arrays, Descriptor, Infos
+from armlite._tally import counting_constants
+from armlite.descriptor import Descriptor, Infos
 from armlite.errors import ArmliteError, NotYetKnown, require
+from armlite.execution.edges import CARRIED, TOKENS, Edges
+from armlite.execution.edges import State as State
+from armlite.layer import Layer as Layer
+from armlite.layer import in_layer, infer_outputs
+from armlite.sizes import Guards, Symbol
 from armlite.tensor import Array, Quantization, Tensor, TensorInfo
 
 if TYPE_CHECKING:
@@ -20,121 +25,62 @@ if TYPE_CHECKING:
 
 Folding = Literal["none", "import", "all"]
 
-_MODEST_BYTES = 32 << 20
-_MODEST_GROWTH = 8
+
+class Provisional(Descriptor):
+    """A layer type that may give way to something simpler once more is known of its inputs."""
+
+    def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
+        """While a graph is folded: the outputs, if what is known of `inputs` settles them, or a closer descriptor."""
+        raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
-class Layer:
-    """One operation in a graph."""
+class Tracer(Protocol):
+    """Gives every size in a graph an expression, as layers enter it."""
 
-    name: str
-    descriptor: Descriptor
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    origins: tuple[str, ...] = ()
-    """The names of the layers that the optimizer folded into this one."""
+    def within(self, guards: Guards) -> AbstractContextManager[None]: ...
 
-    @property
-    def type(self) -> str:
-        return type(self.descriptor).__name__
+    def shown(self, descriptor: Descriptor, inputs: Infos) -> Infos:
+        """The inputs, as the layer type can take them."""
 
-    @property
-    def input_infos(self) -> list[TensorInfo]:
-        return [tensor.info for tensor in self.inputs]
+    def name_sizes(self, tensor: Tensor) -> None:
+        """Put a new symbol in place of each size that is not known."""
 
-    @property
-    def output_infos(self) -> list[TensorInfo]:
-        return [tensor.info for tensor in self.outputs]
+    def add(self, graph: Graph, layer: Layer) -> tuple[Tensor, ...]: ...
 
-    @property
-    def is_static(self) -> bool:
-        return all(tensor.info.is_static for tensor in self.inputs + self.outputs)
+    def revealed(self, graph: Graph, inputs: Sequence[Tensor], lack: NotYetKnown) -> Sequence[Tensor] | None:
+        """The same inputs with more known of them, if there is a way to make up for the lack."""
 
-    @property
-    def macs(self) -> int:
-        return self.descriptor.macs(self.input_infos, self.output_infos) if self.is_static else 0
-
-    def evaluate(self, *arrays: Array) -> list[Array]:
-        """The reference answer for these inputs."""
-        inputs, outputs = self.input_infos, self.output_infos
-        try:
-            if not self.is_static:
-                inputs = [info.with_shape(array.shape) for info, array in zip(inputs, arrays)]
-                outputs = _infer(self.descriptor, inputs, outputs)
-            _check_limits(self.descriptor, inputs, outputs)
-            with np.errstate(all="ignore"):
-                results = [np.asarray(result) for result in self.descriptor.evaluate(arrays, inputs, outputs)]
-            for result, info in zip(results, outputs, strict=True):
-                if result.dtype != info.dtype or not info.admits(result.shape):
-                    raise ArmliteError(f"gave {result.dtype}{list(result.shape)} where {info} was declared")
-        except ArmliteError as error:
-            raise _in_layer(error, self.name, self.descriptor) from None
-        except MemoryError:
-            problem = ArmliteError("there is not enough memory to compute it; free some, or use smaller inputs")
-            raise _in_layer(problem, self.name, self.descriptor) from None
-        return results
-
-    def check_limits(self) -> None:
-        """Refuse a layer that is too large, or that would take too long."""
-        try:
-            _check_limits(self.descriptor, self.input_infos, self.output_infos)
-        except ArmliteError as error:
-            raise _in_layer(error, self.name, self.descriptor) from None
-
-    @property
-    def is_foldable(self) -> bool:
-        """Whether the inputs are constants, and the outputs are not too large to keep in their place."""
-        for tensor in self.inputs:
-            if tensor.value is None:
-                return False
-        if not self.descriptor.is_repeatable:
-            return False
-        size = sum(tensor.info.nbytes for tensor in self.outputs if tensor.info.is_static)
-        if size <= _MODEST_BYTES or self.descriptor.gives_views:
-            return True
-        return size <= _MODEST_GROWTH * sum(_stored_bytes(tensor.contents) for tensor in self.inputs)
-
-    def fold(self) -> tuple[Tensor, ...]:
-        """The outputs as constants, for a layer whose inputs are constants."""
-        arrays = [tensor.contents for tensor in self.inputs]
-        values: Arrays
-        if len(self.outputs) == 1 and any(array.size > 4096 for array in arrays):
-            recipe = (self.descriptor, *self.input_infos, self.outputs[0].info)
-            values = [derive(recipe, arrays, lambda: self.evaluate(*arrays)[0])]
-        else:
-            values = self.evaluate(*arrays)
-        for value in values:
-            value.flags.writeable = False
-        return tuple(Tensor(t.name, t.info.with_shape(v.shape), v, t.index) for t, v in zip(self.outputs, values))
-
-    def __repr__(self) -> str:
-        return f"<Layer {self.name!r} {self.descriptor.label}>"
+    def decided(self, graph: Graph, flag: Tensor, likely: bool) -> bool:
+        """What a bool from data is in the run at hand, with a guard."""
 
 
-@dataclass(eq=False, slots=True)
-class State:
-    """A value carried between runs: a run reads `tensor`, and leaves `update` for the next."""
+class OptionalInputs(Struct, frozen=True):
+    """Inputs with a default. A graph holds the defaults as constants, so a run that gives others needs another."""
 
-    tensor: Tensor
-    initial: Array
-    update: Tensor
+    names: tuple[str, ...]
+    graph_taking: Callable[[tuple[str, ...]], Graph]
+
+    def among(self, inputs: Sequence[Any]) -> tuple[str, ...]:
+        """Those that the arguments of a run give a value for."""
+        by_name = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else ()
+        return tuple(sorted(name for name in by_name if name in self.names))
 
 
-class Graph:
+class Graph(Edges):
     """Layers in an order in which they can run, with named inputs and outputs."""
 
     def __init__(self, folding: Folding = "none") -> None:
+        super().__init__()
         self.folding = folding
         """Whether a layer with constant inputs is computed as it is added."""
         self.layers: list[Layer] = []
-        self.inputs: dict[str, Tensor] = {}
-        self.outputs: dict[str, Tensor] = {}
-        self.states: list[State] = []
+        self.optional_inputs: OptionalInputs | None = None
+        self.metadata: dict[str, str] = {}
+        """What the file says of itself."""
         self.scope: str | None = None
         """The name for layers that are given none: an importer sets it to the operator's."""
+        self.tracer: Tracer | None = None
         self._producers: dict[Tensor, Layer | None] = {}
-        self._folded_bytes = 0
 
     def input(
         self,
@@ -204,31 +150,32 @@ class Graph:
             raise ArmliteError(f"expected a layer descriptor such as armlite.layers.Softmax(), got {descriptor!r:.60}")
         self._require_own(inputs)
         name = name or self.scope or f"{type(descriptor).__name__.lower()}_{len(self.layers)}"
-        if self.folding != "none":
+        if self.folding != "none" and isinstance(descriptor, Provisional):
             simpler = self._simplify(descriptor, inputs, name)
             if not isinstance(simpler, Descriptor):
                 return tuple(simpler)
             descriptor = simpler
         try:
-            infos = _infer(descriptor, [tensor.info for tensor in inputs], outputs)
+            given = [tensor.info for tensor in inputs]
+            infos = infer_outputs(descriptor, self.tracer.shown(descriptor, given) if self.tracer else given, outputs)
         except ArmliteError as error:
-            raise _in_layer(error, name, descriptor) from None
+            raise in_layer(error, name, descriptor) from None
         results = tuple(Tensor(f"{name}:{index}" if index else name, info) for index, info in enumerate(infos))
         layer = Layer(name, descriptor, inputs, results)
         if self.folding == "import" and descriptor.folds_on_import and layer.is_foldable:
             return self.fold(layer)
         if self.folding == "all" and all(tensor.value is not None for tensor in inputs):
             return self.fold(layer)
+        if self.tracer:
+            return self.tracer.add(self, layer)
         self.append(layer)
         return results
 
     def fold(self, layer: Layer) -> tuple[Tensor, ...]:
-        """The outputs of a layer with constant inputs. All that one graph folds counts towards the memory limit."""
+        """The outputs of a layer with constant inputs, which count towards the memory limit."""
         layer.check_limits()
-        if not layer.descriptor.gives_views:
-            self._folded_bytes += sum(tensor.info.extent for tensor in layer.outputs)
-            limits.check("memory_bytes", self._folded_bytes, "computing the model's constants")
-        return layer.fold()
+        with counting_constants():
+            return layer.fold()
 
     def append(self, layer: Layer) -> None:
         """Add a layer that is already validated."""
@@ -248,20 +195,18 @@ class Graph:
         return self._producers.get(tensor)
 
     @property
-    def sources(self) -> list[Tensor]:
-        """What a run starts from: the inputs, then the states."""
-        return [*self.inputs.values(), *(state.tensor for state in self.states)]
-
-    @property
-    def results(self) -> list[Tensor]:
-        """What a run must compute: the outputs, then the states' updates."""
-        return [*self.outputs.values(), *(state.update for state in self.states)]
+    def finds(self) -> set[Symbol]:
+        """The symbols that its inputs and layers give their values."""
+        tensors = (*self.inputs.values(), *(tensor for layer in self.layers for tensor in layer.outputs))
+        return {symbol for tensor in tensors for _, symbol in tensor.finds}
 
     def with_layers(self, layers: Iterable[Layer]) -> Self:
         """A graph with the same tensors at its edges, and these validated layers."""
         graph = self._blank(self.folding)
+        graph.tracer, graph.guards = self.tracer, self.guards
         graph.inputs, graph.outputs = dict(self.inputs), dict(self.outputs)
-        graph.states = [State(state.tensor, state.initial, state.update) for state in self.states]
+        graph.states = [State(state.tensor, state.initial, state.update, state.patch) for state in self.states]
+        graph.optional_inputs = self.optional_inputs
         graph._producers = dict.fromkeys(self.sources)
         for layer in layers:
             graph.append(layer)
@@ -286,20 +231,34 @@ class Graph:
                     new.name, new.index = old.name, old.index
         return [copies.get(tensor, tensor) for tensor in body.results]
 
-    def specialise(self, known: Mapping[str, TensorInfo | Tensor], folding: Folding = "import") -> Self:
+    def specialise(
+        self, known: Mapping[str, TensorInfo | Tensor], folding: Folding = "import", tracer: Tracer | None = None
+    ) -> Self:
         """A copy for inputs of which more is known: their `TensorInfo`, or a constant to use in their place."""
         graph, sources = self._blank(folding), []
-        for name, old in self.inputs.items():
-            given = known.get(name, old.info)
-            new = graph.input(name, given.info if isinstance(given, Tensor) else given)
-            new.name, new.index, new.stored_shape = old.name, old.index, old.stored_shape
-            sources.append(given if isinstance(given, Tensor) and given.value is not None else new)
-        states = [graph.state(s.tensor.name, s.initial, s.tensor.info.quantization) for s in self.states]
-        results = graph.inline(self, sources + states)
-        graph.outputs = dict(zip(self.outputs, results))
-        for state, update in zip(states, results[len(self.outputs) :]):
-            graph.update(state, update)
+        graph.tracer = tracer
+        with graph.guarding(), counting_constants():
+            for name, old in self.inputs.items():
+                given = known.get(name, old.info)
+                new = graph.input(name, given.info if isinstance(given, Tensor) else given)
+                new.name, new.index = old.name, old.index
+                new.stored_shape, new.axis_names = old.stored_shape, old.axis_names
+                new.is_carried = CARRIED + name in self.outputs and old.shape[TOKENS:-1] == (None,)
+                if tracer:
+                    tracer.name_sizes(new)
+                if isinstance(given, Tensor):
+                    new.entries = given.entries
+                sources.append(given if isinstance(given, Tensor) and given.value is not None else new)
+            states = [graph.state(s.tensor.name, s.initial, s.tensor.info.quantization) for s in self.states]
+            results = graph.inline(self, sources + states)
+            graph.outputs = dict(zip(self.outputs, results))
+            for state, update in zip(states, results[len(self.outputs) :]):
+                graph.update(state, update)
         return graph
+
+    def guarding(self) -> AbstractContextManager[None]:
+        """Within this, what is decided about open sizes goes among this graph's guards."""
+        return self.tracer.within(self.guards) if self.tracer else nullcontext()
 
     def evaluate(self, *sources: Array) -> list[Array]:
         """The reference values of `results`, from those of `sources`."""
@@ -308,22 +267,27 @@ class Graph:
         def value(tensor: Tensor) -> Array:
             return values[tensor] if tensor.value is None else tensor.value
 
-        for layer in self.layers:
-            values.update(zip(layer.outputs, layer.evaluate(*map(value, layer.inputs))))
+        with self.sizes_for(array.shape for array in sources).checked() if self.tracer else nullcontext():
+            for layer in self.layers:
+                results = layer.evaluate(*map(value, layer.inputs))
+                if self.tracer:
+                    layer.settle(results)
+                values.update(zip(layer.outputs, results))
         return [value(tensor) for tensor in self.results]
 
     def _blank(self, folding: Folding) -> Self:
         """An empty graph of this class, whatever arguments a subclass is made with."""
         graph = object.__new__(type(self))
         Graph.__init__(graph, folding)
+        graph.metadata = dict(self.metadata)
         return graph
 
-    def _simplify(self, descriptor: Descriptor, inputs: Sequence[Tensor], name: str) -> Sequence[Tensor] | Descriptor:
+    def _simplify(self, descriptor: Provisional, inputs: Sequence[Tensor], name: str) -> Sequence[Tensor] | Descriptor:
         outer, self.scope = self.scope, name
         try:
             return descriptor.simplify(self, inputs)
         except ArmliteError as error:
-            raise _in_layer(error, name, descriptor) from None
+            raise in_layer(error, name, descriptor) from None
         finally:
             self.scope = outer
 
@@ -342,45 +306,9 @@ class Graph:
         return f"<{type(self).__name__} of {len(self.layers)} layers: {inputs} -> {outputs}>"
 
 
-def _infer(descriptor: Descriptor, inputs: Infos, declared: Infos | None) -> list[TensorInfo]:
-    least, most = descriptor.arity
-    if len(inputs) < least or (most is not None and len(inputs) > most):
-        wanted = least if least == most else f"{least} or more" if most is None else f"{least} to {most}"
-        raise ArmliteError(f"takes {wanted} inputs, not {len(inputs)}")
-    for index, info in enumerate(inputs):
-        if not info.ranked and not descriptor.takes_unranked:
-            raise NotYetKnown(f"the rank of input {index} depends on data")
-        if info.quantization and info.quantization.axis is not None:
-            require(index in descriptor.per_channel_inputs, f"input {index} must have one scale, not one a channel")
-    inferred = list(descriptor.infer(inputs))
-    if declared is None:
-        return inferred
-    require(len(declared) == len(inferred), f"has {len(inferred)} outputs, but {len(declared)} are declared")
-    for index, (found, stated) in enumerate(zip(inferred, declared)):
-        if found.ranked and not stated.admits(found.shape):
-            raise ArmliteError(f"gives {found}, but its output is declared as {stated}")
-        if (found.dtype, found.quantization) != (stated.dtype, stated.quantization):
-            inferred[index] = found.replace(dtype=stated.dtype, quantization=stated.quantization)
-            descriptor.check_output(inputs, found, inferred[index])
-    return inferred
-
-
-def _check_limits(descriptor: Descriptor, inputs: Infos, outputs: Infos) -> None:
-    for info in outputs:
-        if info.extent > limits.tensor_bytes:
-            limits.check("tensor_bytes", info.extent, f"an output of {info}")
-    if all(info.is_static for info in (*inputs, *outputs)):
-        limits.check("operations", descriptor.operations(inputs, outputs), "the work")
-
-
 def _declares(layer: Layer) -> bool:
     """Whether the type of an output can be more than what inference gives."""
     return any(tensor.info.quantization for tensor in layer.inputs + layer.outputs)
-
-
-def _stored_bytes(array: Array) -> int:
-    """The memory behind an array, which is less than its size where it is broadcast."""
-    return array.itemsize * math.prod(size for size, stride in zip(array.shape, array.strides) if stride)
 
 
 def _is_writable(array: Any) -> bool:
@@ -390,9 +318,3 @@ def _is_writable(array: Any) -> bool:
             return True
         array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
     return False
-
-
-def _in_layer(error: ArmliteError, name: str, descriptor: Descriptor) -> ArmliteError:
-    if str(error).startswith(f"layer {name!r}"):
-        return error
-    return type(error)(f"layer {name!r} ({descriptor.label}): {error}")

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Self, cast
+from numbers import Real
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from pydantic import Field, PlainValidator, model_validator
 
 from armlite._limits import limits
-from armlite.errors import ArmliteError, NotYetKnown
-from armlite.frozen import Frozen
+from armlite.errors import ArmliteError, NotYetKnown, SizesWanted
+from armlite.sizes import Dim, Symbol, agree, at_least, greatest
+from armlite.sizes.values import Validated
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -24,7 +25,7 @@ Array = np.ndarray[Any, Any]
 Shape = tuple[int | None, ...]
 
 
-def _number_type(value: Any) -> np.dtype[Any]:
+def number_type(value: Any) -> np.dtype[Any]:
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
@@ -35,39 +36,79 @@ def _number_type(value: Any) -> np.dtype[Any]:
 
 
 @cache
+def _bounds(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+@cache
 def _canonical(kind: str, itemsize: int) -> np.dtype[Any]:
     """One spelling for each type, in native byte order."""
     return np.dtype(f"{kind}{itemsize}")
 
 
-DType = Annotated[np.dtype[Any], PlainValidator(_number_type)]
-Size = Annotated[int, Field(ge=0)]
+def _whole(value: Any, subject: str) -> int:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
+    is_number = isinstance(value, Real | np.bool_)
+    if not (is_number and math.isfinite(value) and int(value) == value):
+        raise ValueError(f"{subject} must be a whole number, not {value!r:.60}")
+    return int(value)
 
 
-class Quantization(Frozen):
+def _size(value: Any, subject: str) -> int:
+    if type(value) is Dim and at_least(value, 0):
+        return value
+    if (size := _whole(int(value) if type(value) is Dim else value, subject)) < 0:
+        raise ValueError(f"{subject} must be 0 or more, not {size}")
+    return size
+
+
+def _shape(sizes: Any) -> Shape:
+    if type(sizes) is not tuple and (isinstance(sizes, str | bytes | dict) or not np.iterable(sizes)):
+        raise ValueError(f"the shape must be a list of sizes, not {sizes!r:.60}")
+    shape = tuple([n if n is None or (type(n) is int and n >= 0) else _size(n, "a size of the shape") for n in sizes])
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"the shape can have at most {MAX_RANK} axes, not {len(shape)}")
+    return shape
+
+
+# These two are validated by hand, so that a compiled file can describe its tensors with NumPy alone.
+class Quantization(Validated):
     """`real = scale * (stored - zero_point)`, for the whole tensor or for each index along `axis`."""
 
-    scale: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = Field(min_length=1)
+    scale: tuple[float, ...]
     zero_point: tuple[int, ...]
-    axis: Size | None
+    axis: int | None
 
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None) -> None:
         try:
             with np.errstate(all="ignore"):  # files hold float32, and equal scales must compare equal
-                scales = np.asarray(scale, np.float32).ravel().tolist()
-                zeros = np.ravel(zero_point).tolist()
+                scales, zeros = np.asarray(scale, np.float32).ravel(), np.ravel(zero_point)
         except (TypeError, ValueError):
             raise ArmliteError("invalid Quantization: scale and zero_point must be numbers") from None
-        zeros = zeros * len(scales) if len(zeros) == 1 else zeros
-        super().__init__(scale=scales, zero_point=zeros, axis=axis if len(scales) > 1 else None)
+        try:
+            self._fill(scales, zeros, axis)
+        except ValueError as problem:
+            raise ArmliteError(f"invalid Quantization: {problem}") from None
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len(self.scale) != len(self.zero_point):
-            raise ValueError(f"{len(self.scale)} scales need as many zero points, not {len(self.zero_point)}")
-        if len(self.scale) > 1 and self.axis is None:
+    def _fill(self, scales: Array, zeros: Array, axis: Any) -> None:
+        if not len(scales):
+            raise ValueError("it needs a scale")
+        if not (scales.min() > 0 and scales.max() < np.inf):
+            bad = scales[~((scales > 0) & (scales < np.inf))][0]
+            raise ValueError(f"a scale must be finite and greater than 0, not {bad}")
+        points: Iterable[int] = zeros.tolist()
+        points = tuple(points if zeros.dtype.kind in "iu" else (_whole(each, "a zero point") for each in points))
+        points = points * len(scales) if len(points) == 1 else points
+        if len(scales) != len(points):
+            raise ValueError(f"{len(scales)} scales need as many zero points, not {len(points)}")
+        if len(scales) > 1 and axis is None:
             raise ValueError("several scales need the axis that they run along")
-        return self
+        axis = _size(axis, "the axis") if len(scales) > 1 else None
+        vars(self).update(scale=tuple(scales.tolist()), zero_point=points, axis=axis)
+
+    def __repr__(self) -> str:
+        return f"Quantization(scale={self.scale}, zero_point={self.zero_point}, axis={self.axis})"
 
     def __str__(self) -> str:
         if self.axis is None:
@@ -75,11 +116,14 @@ class Quantization(Frozen):
         return f"{len(self.scale)} scales along axis {self.axis}"
 
 
-class TensorInfo(Frozen):
-    """A tensor's shape, type and quantisation. `None` in the shape is a size that is not known yet."""
+class TensorInfo(Validated):
+    """A tensor's shape, type and quantisation. `None` in the shape is a size that is not known yet.
 
-    shape: tuple[Size | None, ...] = Field(max_length=MAX_RANK)
-    dtype: DType
+    In a graph that is compiled for all sizes at once, an open size stands in its place. That counts as known.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
     quantization: Quantization | None
     ranked: bool
     """False when even the number of axes depends on data; the shape is then `(None,)`."""
@@ -92,23 +136,29 @@ class TensorInfo(Frozen):
         *,
         ranked: bool = True,
     ) -> None:
-        super().__init__(shape=shape if ranked else (None,), dtype=dtype, quantization=quantization, ranked=ranked)
+        try:
+            sizes = _shape(shape) if ranked else (None,)
+            vars(self).update(shape=sizes, dtype=number_type(dtype), quantization=quantization, ranked=bool(ranked))
+            self._check()
+        except ValueError as problem:
+            raise ArmliteError(f"invalid TensorInfo: {problem}") from None
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.extent >= 1 << 63:  # no array can be this large, and arithmetic on such sizes would overflow
+    def _check(self) -> None:
+        if not isinstance(self.quantization, Quantization | None):
+            raise ValueError(f"quantization must be a Quantization or None, not {self.quantization!r:.60}")
+        # No array can be this large, and arithmetic on such sizes would overflow.
+        if not self.is_open and self.extent >= 1 << 63:
             limits.check("tensor_bytes", self.extent, f"a tensor of {self}")
         if (quantization := self.quantization) is None:
-            return self
+            return
         if self.dtype.kind not in "iu":
             raise ValueError(f"only integer tensors can be quantised, not {self.dtype}")
-        bounds = np.iinfo(self.dtype)
-        if min(quantization.zero_point) < bounds.min or max(quantization.zero_point) > bounds.max:
+        bounds, points = _bounds(self.dtype), quantization.zero_point
+        if any(points) and (min(points) < bounds[0] or max(points) > bounds[1]):
             raise ValueError(f"a zero point lies outside the range of {self.dtype}")
         axis, count = quantization.axis, len(quantization.scale)
         if axis is not None and self.ranked and (axis >= self.rank or self.shape[axis] not in (None, count)):
             raise ValueError(f"{count} scales along axis {axis} do not fit the shape {self.shape}")
-        return self
 
     @property
     def rank(self) -> int:
@@ -117,6 +167,16 @@ class TensorInfo(Frozen):
     @property
     def is_static(self) -> bool:
         return None not in self.shape
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a size is an expression, whose value differs from run to run."""
+        return Dim in map(type, self.shape)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether every size is a number."""
+        return None not in self.shape and Dim not in map(type, self.shape)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -136,7 +196,7 @@ class TensorInfo(Frozen):
     @property
     def extent(self) -> int:
         """The bytes that limits count. An empty axis counts as 1, as the others still set strides and loop counts."""
-        return math.prod(size or 1 for size in self.shape) * self.dtype.itemsize
+        return math.prod(greatest(n, 1) if type(n) is Dim else n or 1 for n in self.shape) * self.dtype.itemsize
 
     @property
     def scale(self) -> float:
@@ -155,7 +215,8 @@ class TensorInfo(Frozen):
         """Whether `shape` agrees with this one wherever both are known."""
         if not self.ranked:
             return True
-        return len(shape) == self.rank and all(a is None or b is None or a == b for a, b in zip(self.shape, shape))
+        pairs = zip(self.shape, shape)
+        return len(shape) == self.rank and all(a is None or b is None or a == b or agree(a, b) for a, b in pairs)
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape) if self.ranked else "..."
@@ -177,6 +238,20 @@ class Tensor:
     """Its index in the model file."""
     stored_shape: tuple[int, ...] | None = None
     """The sizes that the file was saved with, where it also lets them vary."""
+    axis_names: tuple[str | None, ...] = ()
+    """What the file calls the sizes of an input."""
+    entries: Array | None = None
+    """For a small tensor that is computed from open sizes: its values, as an array of expressions."""
+    finds: tuple[tuple[int, Symbol], ...] = ()
+    """Each symbol that is first known when this tensor is, with its axis, or its place among the `entries`."""
+    spare: Symbol | None = None
+    """For a carried cache: how many of its tokens are only room to grow. The `Append` that reads it may write to it."""
+    dropped: int = 0
+    """For one with a `spare`: how many tokens at its start a run leaves behind, as they are out of its window."""
+    is_prefilled: bool = False
+    """For the result of an `Append`: whether, as an output of a subgraph, it holds the old cache when a run starts."""
+    is_carried: bool = False
+    """While a graph is specialised: whether it is a cache, of any length, that the run before has left."""
 
     @property
     def shape(self) -> Shape:
@@ -189,9 +264,26 @@ class Tensor:
     @property
     def contents(self) -> Array:
         """The value, for code that needs a constant."""
-        if self.value is None:
+        if self.value is not None:
+            return self.value
+        if self.entries is None:
             raise NotYetKnown(f"tensor {self.name!r} is not a constant")
-        return self.value
+        return np.array([int(size) for size in self.entries.flat], self.dtype).reshape(self.entries.shape)
+
+    @property
+    def as_sizes(self) -> list[int]:
+        """The integers in it, for code that computes with them as it does with a shape: any may be an open size."""
+        values = self.entries if self.value is None else self.value
+        if values is None:
+            raise SizesWanted(f"tensor {self.name!r} is not a constant", self)
+        return list(values.ravel().tolist())
+
+    @property
+    def unfound(self) -> TensorInfo:
+        """Its `info`, with `None` for the sizes that it `finds`."""
+        if not self.finds or self.entries is not None:
+            return self.info
+        return self.info.with_shape([None if axis in dict(self.finds) else n for axis, n in enumerate(self.shape)])
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         for field, value in state[1].items():

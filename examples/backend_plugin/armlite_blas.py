@@ -1,4 +1,7 @@
-"""A complete armlite backend: float dense layers through BLAS, and 8-bit activations by table."""
+"""A complete armlite backend: float dense layers through BLAS, and 8-bit activations by table.
+
+Neither kernel depends on a size, so both opt in to open sizes, and are made once for all input shapes.
+"""
 
 from collections.abc import Callable
 
@@ -28,7 +31,7 @@ def check_weights(layer: Layer) -> str | None:
     return None
 
 
-@kernels.register(layers.FullyConnected, dtypes=["float32"], check=check_weights)
+@kernels.register(layers.FullyConnected, dtypes=["float32"], check=check_weights, open_sizes=True)
 def fully_connected(layer: Layer) -> Callable[..., Array]:
     assert isinstance(layer.descriptor, layers.FullyConnected)
     low, high = layer.descriptor.clamp
@@ -45,7 +48,7 @@ def check_quantised(layer: Layer) -> str | None:
     return None if layer.inputs[0].info.quantization else "the input must be quantised"
 
 
-@kernels.register(layers.Unary, dtypes=["int8", "uint8"], check=check_quantised)
+@kernels.register(layers.Unary, dtypes=["int8", "uint8"], check=check_quantised, open_sizes=True)
 def activation(layer: Layer) -> Callable[..., Array]:
     assert isinstance(layer.descriptor, layers.Unary)
     table = layer.descriptor.table(layer.inputs[0].info, layer.outputs[0].info)

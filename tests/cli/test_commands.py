@@ -1,17 +1,20 @@
 """What all the commands share, and those that only report."""
 
 import json
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
-from armlite import Network
+from armlite import Network, optimize
 from armlite.cli import COMMANDS
-from tests.contract.toys import chain
-from tests.runtime.nets import doubler, two_ports
+from armlite.tools.page import render
+from support.nets import doubler, floats, two_ports
+from support.toys import chain
 
 WITH_MODEL = ["run", "inspect", "explain", "profile", "bench", "compare"]
 
@@ -170,4 +173,22 @@ def test_the_page_is_self_contained_and_names_stay_text(armlite, serve):
     assert (page.tags.count("circle"), page.tags.count("path")) == (4, 3)
     assert all(name in page.text for name in [*names, "<b>any"])
     assert not {"script", "img", "link", "b"} & set(page.tags) and not {"src", "href", "onclick"} & page.attributes
-    assert Path("page.html").read_text(encoding="utf-8").count('style="--heat:') == 4
+    assert Path("page.html").read_text(encoding="utf-8").count('style="--heat:') == 4 + 4
+
+
+def test_the_page_times_a_fused_group_as_one_and_lists_the_slowest_first():
+    network = Network()
+    x = network.transpose(network.input("x", (1, 3, 8, 8)), (0, 2, 3, 1), name="turn")
+    network.output(network.softmax(network.conv2d(x, floats(4, 3, 3, 3), name="heavy"), name="last"))
+    model = optimize(network, "ref")
+    entries = [replace(entry, group=group) for entry, group in zip(model.explanation.layers, (0, 0, 1), strict=True)]
+    profile = model.profile(runs=1)
+    events = replace(profile.events[0], seconds=0.001), replace(profile.events[2], seconds=0.003)
+    page = render(replace(model.explanation, layers=entries), "title", replace(profile, events=events))
+    top, listing = page.split('<div class="layers"')
+    rows = [re.findall(">([^<]+)</td>", row)[:6] for row in top.split("<tr>")[2:]]
+    assert rows == [
+        ["#2", "last", "Softmax", "ref", "3.00 ms", "75.0%"],
+        ["#0 to 1", "heavy", "Conv2d + Transpose", "ref", "1.00 ms", "25.0%"],
+    ]
+    assert re.findall(r'rowspan="(\d)"[^>]*>([^<]+)', listing) == [("2", "1.00 ms for all 2"), ("1", "3.00 ms")]

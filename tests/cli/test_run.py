@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from armlite import Network
-from tests.runtime.nets import counter, doubler, floats, quantised_relu, two_ports
+from support.nets import counter, doubler, floats, quantised_relu, two_ports
 
 
 def best(run):
@@ -27,10 +27,43 @@ def test_the_demo_sees_a_triangle_as_litert_does(armlite):
     np.testing.assert_allclose(np.load("out.npz")["scores"].astype(int), expected, atol=2)
 
 
-def test_mobilenet_sees_a_macaw(armlite, models):
-    photo, labels = models / "inputs/parrot.jpg", models / "inputs/imagenet_labels.txt"
-    result = armlite("run", models / "mobilenet_v2_224_int8.tflite", photo, "--backends", "cpu", "--labels", labels)
+def test_mobilenet_sees_a_macaw_by_its_own_labels(armlite, models):
+    result = armlite("run", models / "mobilenet_v2_224_int8.tflite", models / "inputs/parrot.jpg", "--backends", "cpu")
     assert result.stdout.splitlines()[2].endswith("89  macaw")
+
+
+def test_the_models_own_labels_and_mean_give_way_to_the_users(armlite, serve):
+    network = doubler((1, 3, 1, 1))
+    network.metadata = {"@labels:y": "red\ngreen\nblue", "@mean:x": "0, 0, 20", "@std:x": "0.5"}
+    serve(network)
+    Image.new("RGB", (4, 4), (10, 20, 30)).save("flat.png")
+    Path("labels.txt").write_text("r\ng\nb")
+    assert best(armlite.json("run", "any", "flat.png")["runs"][0]) == {"index": 1, "score": 80, "label": "green"}
+    (run,) = armlite.json("run", "any", "flat.png", "--std", 10, "--labels", "labels.txt")["runs"]
+    assert best(run) == {"index": 2, "score": 6, "label": "b"}
+    assert "3 names: red; green; blue" in armlite("inspect", "any").stdout
+    network.metadata["@labels:y"] = "red\ngreen"
+    assert "own labels for 'y' are not used: it has 2 names" in armlite("run", "any").stderr
+
+
+def test_open_sizes_are_named_and_those_of_a_run_are_stated(armlite, serve):
+    network = doubler((None, 3, None, None))
+    network.inputs["x"].axis_names = ("batch", None, "height", None)
+    serve(network)
+    assert "[batch, 3, height, ?]" in armlite("inspect", "any").stdout
+    assert "'x' at 1x3x224x224" in armlite("run", "any", "picture.png", "--backends", "ref").stdout
+
+
+def test_a_damaged_picture_does_not_stop_the_others(armlite):
+    Path("photos").mkdir()
+    Path("photos/a.png").write_bytes(Path("picture.png").read_bytes()[:300])
+    Path("photos/b.jpg").touch(), Path("photos/notes.txt").touch()
+    Image.open("picture.png").save("photos/c.jfif")
+    result = armlite("run", "model.tflite", "photos", "--output", "out.npz", status=1)
+    assert list(np.load("out.npz")) == ["photos/c.jfif/scores"]
+    assert all(words in result.stderr for words in ("a.png", "b.jpg is empty", "notes.txt", "2 of 3 inputs failed"))
+    found = armlite.json("run", "model.tflite", "photos", status=1)
+    assert [failure["input"] for failure in found["failures"]] == ["photos/a.png", "photos/b.jpg"]
 
 
 def test_random_input_follows_the_seed(armlite, serve):

@@ -7,7 +7,7 @@ import pytest
 
 from armlite import ArmliteError, Network, layers, limits, optimize
 from armlite.backends import Backend, LayerRegistry, Rejected
-from tests.contract.toys import SHAPE, PlanarMemory, assert_right, chain, homes, named, random_graph, sine, toy
+from support.toys import SHAPE, PlanarMemory, assert_right, chain, homes, named, random_graph, sine, toy
 
 
 def simple(factory, **support):

@@ -6,11 +6,11 @@ import pytest
 
 from armlite import ArmliteError, ArmliteWarning, available_backends, optimize
 from armlite.backends import Options, Unavailable, discovery, hookimpl, register_plugin, unregister_plugin
-from tests.contract.toys import chain, homes, toy
+from support.toys import chain, homes, toy
 
 PLUGIN = """
 from armlite.backends import hookimpl
-from tests.contract.toys import toy
+from support.toys import toy
 
 @hookimpl
 def armlite_backends(register):

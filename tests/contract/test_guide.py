@@ -10,8 +10,8 @@ from onnx import parser
 import armlite
 from armlite.backends import register_plugin, unregister_plugin
 from armlite.testing import check_backend
-from tests.docs.test_samples import script
-from tests.tflite.writer import Graph, Op, given, result, write
+from support.samples import script
+from support.tflite.writer import Graph, Op, given, result, write
 
 X = np.float32([-2, 0.25, 1])
 

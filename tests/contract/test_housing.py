@@ -6,7 +6,7 @@ import pytest
 from armlite import ArmliteError, Network, layers, optimize
 from armlite.backends import Backend, LayerRegistry, Task, Workload
 from armlite.testing import assert_matches_reference
-from tests.runtime.nets import floats
+from support.nets import floats
 
 
 def housing(input_at, output_at, ask_first=True):

@@ -9,7 +9,7 @@ import pytest
 from armlite import Network, layers, optimize
 from armlite.backends import Block, plan_arena
 from armlite.testing import check_backend
-from tests.contract.toys import SHAPE, PlanarMemory, assert_right, chain, named, random_graph, sine, toy
+from support.toys import SHAPE, PlanarMemory, assert_right, chain, named, random_graph, sine, toy
 
 
 def moves(model, network, *memories):
@@ -141,3 +141,15 @@ def test_blocks_that_are_alive_together_never_overlap(seed):
             assert offsets[a] + one.size <= offsets[b] or offsets[b] + other.size <= offsets[a]
     peak = max(sum(block.size for block in blocks.values() if block.first <= t <= block.last) for t in range(160))
     assert size <= 1.3 * peak
+
+
+def test_thousands_of_blocks_alive_together_neither_overlap_nor_stop_sharing():
+    rng = random.Random(0)
+    blocks = [Block(rng.choice([32, 64, 96]), first, first + rng.randrange(1500)) for first in range(6000)]
+    offsets, size = plan_arena(dict(enumerate(blocks)), 32)
+    busy_until = np.full(size, -1)
+    for key, block in enumerate(blocks):
+        cells = busy_until[offsets[key] : offsets[key] + block.size]
+        assert len(cells) == block.size and cells.max() < block.first
+        cells[:] = block.last
+    assert size < sum(block.size for block in blocks) / 4

@@ -64,7 +64,7 @@ def test_infos_are_frozen_printable_and_picklable():
     info = TensorInfo((None, 3), "uint8", Quantization(0.5, 128))
     assert str(info) == "uint8[?, 3] (scale 0.5, zero point 128)"
     assert pickle.loads(pickle.dumps(info)) == info
-    with pytest.raises(ValueError, match="frozen"):
+    with pytest.raises(AttributeError, match="cannot assign"):
         info.shape = (1,)
 
 

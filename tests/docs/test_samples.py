@@ -6,7 +6,8 @@ The convention, for whoever writes a page:
   sample should show a result.
 - They start in a scratch folder that holds `model.tflite` (the demo classifier: uint8[1, 32, 32, 3] "image" to
   uint8[1, 4] "scores"), its `picture.png` and `labels.txt`, and `model.onnx` (float32[batch, 3, height, width]
-  "image" to float32[batch, 4] "scores"). The public models and their photos are there too, by their own names.
+  "image" to float32[batch, 4] "scores"). The public models and their photos are there too, by their own names,
+  and `photos/` holds a few pictures.
 - In guide.md and commands.md, each line of a ```sh block that starts with `armlite ` runs too, and must succeed.
 - To leave a block out, put `<!-- not run: THE REASON -->` on the line before it.
 """
@@ -21,26 +22,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
 from armlite.cli import main
+from support.samples import blocks, script
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n+)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
-
-
-def blocks(text, language):
-    """The first line number and the code of each block that is to run."""
-    matches = [match for match in BLOCK.finditer(text) if match[2] == language and not match[1]]
-    return [(text.count("\n", 0, match.start(3)) + 1, match[3]) for match in matches]
-
-
-def script(text):
-    """The Python blocks, each on the lines that it has in the page, so that a traceback points to the right place."""
-    code = ""
-    for line, block in blocks(text, "python"):
-        code += "\n" * (line - 1 - code.count("\n")) + block
-    return code
 
 
 def write_onnx_model(path):
@@ -58,13 +46,23 @@ def write_onnx_model(path):
     save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
 
 
+def write_photos(folder):
+    folder.mkdir()
+    for turn in range(4):
+        Image.open(ROOT / "examples/demo/picture.png").rotate(90 * turn).save(folder / f"{turn}.png")
+
+
 @pytest.fixture
 def folder(request, tmp_path, monkeypatch, page):
     for name in ("model.tflite", "picture.png", "labels.txt"):
         shutil.copy(ROOT / "examples/demo" / name, tmp_path)
-    write_onnx_model(tmp_path / "model.onnx")
+    if page.stem != "commands":  # which says that its samples run in the demo's folder
+        write_onnx_model(tmp_path / "model.onnx")
     code = "".join(block for language in ("python", "sh") for _, block in blocks(page.read_text(), language))
-    if set(re.findall(r"[\w.-]+\.(?:tflite|onnx|circle|jpg)\b", code)) - {"model.tflite", "model.onnx"}:
+    if "photos" in code:
+        write_photos(tmp_path / "photos")
+    own = {"model.tflite", "model.onnx", "model_int8.onnx"}
+    if set(re.findall(r"[\w.-]+\.(?:tflite|onnx|circle|jpg)\b", code)) - own:
         models = request.getfixturevalue("models")
         for path in (*models.glob("*.*"), *models.glob("inputs/*")):
             (tmp_path / path.name).symlink_to(path)

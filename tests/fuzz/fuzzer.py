@@ -85,7 +85,7 @@ def exercise_layer(rng):
     descriptor = network.layers[0].descriptor
     # Over a long sequence, random weights amplify rounding without bound. Only the buffers are judged then.
     tolerance = 1e9 if isinstance(descriptor, Recurrent) else 1e-4
-    Trial(discovery.create("cpu", {}, 1), tolerance=tolerance).hold(network, {repr(descriptor): inputs})
+    Trial(discovery.create("cpu", {}, 1), tolerance=tolerance).hold(network, [(repr(descriptor), inputs)])
     return "ran"
 
 
@@ -98,6 +98,7 @@ def _inputs(model, rng):
 
 
 def _check_message(error):
+    assert not isinstance(error, MemoryError), f"a limit should have come first: {error}"
     assert not _ESCAPED.search(str(error)), error
     _check_text(str(error))
 

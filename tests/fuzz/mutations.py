@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from ai_edge_litert import schema_py_generated as tflite
 
-from tests.tflite.writer import pack
+from support.tflite.writer import pack
 
 HOSTILE_TEXT = 'evil\x1b[2J\x9b"; } @llvm.trap() /* \n#pragma \u202e\0evil'
 
@@ -154,7 +154,7 @@ def _restructure_tflite(data, rng, changes):
                 tensor.type = new
         elif roll < 0.24 and model.operatorCodes:
             code = rng.choice(model.operatorCodes)
-            code.builtinCode, code.deprecatedBuiltinCode = rng.randrange(162), 0
+            code.builtinCode, code.deprecatedBuiltinCode = rng.randrange(210), 0
         elif roll < 0.28 and tensors:  # a constant becomes an input, so that its operator is lowered at run time
             main = model.subgraphs[0]
             for index in [index for index, tensor in enumerate(main.tensors) if tensor.buffer][-1:]:

@@ -9,9 +9,9 @@ import numpy as np
 from flatbuffers import flexbuffers
 from onnx import parser
 
-from tests.tflite import cases_computing, cases_moving
-from tests.tflite.formats import Maker
-from tests.tflite.writer import RELU6, SAME, TANH, Graph, Op, const, given, like, result, variable, write
+from support.tflite import cases_computing, cases_moving, cases_stablehlo
+from support.tflite.formats import Maker
+from support.tflite.writer import RELU6, SAME, TANH, Graph, Op, const, given, like, result, variable, write
 
 # Each is the text of a graph. A weight that is written `{}` gets small whole numbers.
 _ONNX = """
@@ -59,7 +59,8 @@ def _onnx_models():
 
 
 def _one_operator_models(formats):
-    for (kind, case), form in itertools.product((cases_computing.CASES | cases_moving.CASES).items(), formats):
+    cases = cases_computing.CASES | cases_moving.CASES | cases_stablehlo.CASES
+    for (kind, case), form in itertools.product(cases.items(), formats):
         for operator in case(kind, Maker(form, kind)):
             yield f"tflite {kind} {form}", write(Graph.around(operator))
 
@@ -109,6 +110,16 @@ def _variables():
     return write(Graph([x], [new], steps), start, signatures={"main": (0, {"x": x}, {"sum": new})})
 
 
+def _calls():
+    x, index, middle, y = given(np.ones(2, np.float32)), given(np.int32(1)), result(shape=(2,)), result(shape=(2,))
+    steps = [
+        Op("STABLEHLO_COMPOSITE", [x], [middle], name="neg", decomposition_subgraph_index=1, composite_attributes=[0]),
+        Op("STABLEHLO_CASE", [index, middle], [y], branch_subgraph_indices=[1, 2, 1]),
+    ]
+    bodies = (Graph.around(Op(kind, [given(x.value)], [result(shape=(2,))])) for kind in ("NEG", "ABS"))
+    return write(Graph([x, index], [y], steps), *bodies)
+
+
 def _lstm():
     m = Maker("float32", "lstm")
     weights = [*(m.c(2, 3) for _ in range(4)), *(m.c(2, 2) for _ in range(4)), *(m.c(2) for _ in range(7))]
@@ -138,6 +149,7 @@ def composed_models():
         yield f"tflite block {form}", write(_block(form))
     yield from (("tflite control flow", model) for model in _control_flow())
     yield from (("tflite variables", _variables()), ("tflite lstm", _lstm()), ("tflite detection", _detection()))
+    yield "tflite calls", _calls()
     yield "circle block", write(_block("float32"), circle=True)
     yield "nnpackage", _package(write(_block("qint8")))
     yield from _onnx_models()

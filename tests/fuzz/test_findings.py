@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import armlite
-from tests.fuzz.test_limits import onnx_model, tflite_model
-from tests.tflite.writer import const, given
+from support.tflite.writer import const, given
+from tests.fuzz.outsized import onnx_model, tflite_model
 
 CROPPED = 'auto_pad="SAME_UPPER", output_padding=[1099511627776,0]'
 
@@ -35,6 +35,14 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.parametrize("back
 def test_it_is_refused(graph, message, backend):
     with pytest.raises(armlite.ArmliteError, match=message):
         run(graph, backend)
+
+
+def test_each_class_of_a_suppression_counts_as_work(backend, monkeypatch):
+    monkeypatch.setattr(armlite.limits, "operations", 1 << 29)
+    graph = "(float[1,3,4] b, float[1,{},3] s) => (y) <int64[1] n = {{2}}> {{ y = NonMaxSuppression(b, s, n) }}"
+    assert run(graph.format(80), backend).shape == (160, 3)
+    with pytest.raises(armlite.ArmliteError, match="operations"):
+        run(graph.format(65536), backend)
 
 
 def test_constants_that_overflow_when_they_are_merged_raise_no_warning(backend):

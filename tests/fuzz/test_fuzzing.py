@@ -1,14 +1,10 @@
 """A seeded quick pass of the fuzzer, and proof that it notices each kind of fault."""
 
-import json
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 from tests.fuzz import seeds
 from tests.fuzz.fuzzer import exercise
+from tests.fuzz.processes import python
 
 PLANTED = """
 import ctypes, json, os, warnings
@@ -22,15 +18,6 @@ cases = [lambda: "fine", lambda: [][0], lambda: ctypes.string_at(0), os.abort, s
          lambda: warnings.warn("overflow", RuntimeWarning), lambda: "still fine"]
 print(json.dumps([outcome for _, outcome, _ in supervise(range(len(cases)), lambda n: cases[n](), cpu_seconds=0.3)]))
 """
-
-
-def python(*arguments):
-    """The fuzzer forks, so it gets a process without the threads and drivers of other tests."""
-    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    root = Path(__file__).parents[2]
-    process = subprocess.run([sys.executable, *arguments], cwd=root, env=environment, capture_output=True, text=True)
-    assert process.stdout, process.stderr
-    return json.loads(process.stdout)
 
 
 def test_the_undamaged_models_run():

@@ -1,146 +1,24 @@
 """A model that is past one of `armlite.limits` is refused soon, and before its memory is allocated."""
 
-import io
-import zipfile
+import cProfile
 
 import numpy as np
 import pytest
-from onnx import parser
 
 import armlite
 from armlite import Network, layers, limits
 from tests.fuzz import seeds
-from tests.fuzz.test_fuzzing import python
-from tests.tflite.writer import SAME, Graph, Op, const, given, result, variable, write
-
-HUGE = 1 << 20
-ONE = np.ones((1, 1, 1, 1), np.float32)
-
-
-def onnx_model(graph):
-    return parser.parse_model(f'<ir_version: 9, opset_import: ["": 19]> outsized {graph}').SerializeToString()
-
-
-def tflite_model(kind, *inputs, **options):
-    return write(Graph.around(Op(kind, inputs, [result()], **options)))
-
-
-def pool(size):
-    window = {"filter_width": size, "filter_height": size, "stride_w": 1, "stride_h": 1, "padding": SAME}
-    return tflite_model("MAX_POOL_2D", given(ONE), **window)
-
-
-def many_large_tensors():
-    copies = " ".join(f"t{index + 1} = Sin(t{index})" for index in range(12))
-    total = ", ".join(f"t{index}" for index in range(13))
-    return onnx_model(
-        f"(float[1] x) => (y) <int64[1] s = {{{1 << 29}}}> {{ t0 = Expand(x, s) {copies} y = Max({total}) }}"
-    )
-
-
-def doubling_subgraphs():
-    """Each of 30 subgraphs runs the next one twice."""
-    graphs = []
-    for index in range(30):
-        flag, x, y = given(True), given(ONE), result()
-        step = Op("IF", [flag, flag, x], [y], then_subgraph_index=index + 1, else_subgraph_index=index + 1)
-        graphs.append(Graph([flag, x], [y], [step]))
-    return write(*graphs, Graph([given(True), x := given(ONE)], [x], []))
-
-
-def nested_subgraphs():
-    branch = "y = Neg(x)"
-    for _ in range(5):
-        branch = f"y = If(c) <then_branch = a() => (y) {{ {branch} }}, else_branch = b() => (z) {{ z = Abs(x) }}>"
-    return onnx_model(f"(bool c, float[2] x) => (y) {{ {branch} }}")
-
-
-def loops(turns, nested=False):
-    inner = "inner(int64 j, bool e, float[2] u) => (bool f, t) { f = Identity(e) t = Neg(u) }"
-    body = f"w = Loop(n, c, v) <body = {inner}>" if nested else "w = Neg(v)"
-    graph = f"body = outer(int64 i, bool c, float[2] v) => (bool d, w) {{ d = Identity(c) {body} }}"
-    return onnx_model(
-        f"(float[2] x) => (y) <int64 n = {{{turns}}}, bool go = {{1}}> {{ y = Loop(n, go, x) <{graph}> }}"
-    )
-
-
-def zip_bomb():
-    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("metadata/MANIFEST", '{"models": ["model.tflite"], "model-types": ["tflite"]}')
-        archive.writestr("model.tflite", bytes(4 << 20))
-    return stream.getvalue()
-
-
-def folded_copies():
-    copies = " ".join(f"t{index + 1} = Neg(t{index})" for index in range(400))
-    return onnx_model(
-        f"(float[1] x) => (y) <int64[1] s = {{{HUGE}}}> {{ t0 = ConstantOfShape(s) {copies} y = Add(x, t400) }}"
-    )
-
-
-# Each model, the limit that it is past, and any value that the limit is lowered to.
-OUTSIZED = {
-    "input": (lambda: onnx_model(f"(float[{HUGE},{HUGE}] x) => (y) {{ y = Relu(x) }}"), "tensor_bytes", None),
-    "empty input": (
-        lambda: onnx_model(f"(float[0,{1 << 40},{1 << 40}] x) => (y) {{ y = Relu(x) }}"),
-        "tensor_bytes",
-        None,
-    ),
-    "padding": (lambda: tflite_model("PAD", given(ONE), const([[0, HUGE]] * 4)), "tensor_bytes", None),
-    "folded fill": (lambda: tflite_model("FILL", const([HUGE, HUGE]), const(1.0)), "tensor_bytes", None),
-    "folded tile": (lambda: tflite_model("TILE", const(ONE), const([HUGE] * 4)), "tensor_bytes", None),
-    "folded range": (lambda: tflite_model("RANGE", const(0.0), const(1e12), const(1.0)), "tensor_bytes", None),
-    "size from data": (
-        lambda: tflite_model("RANGE", given(np.float32(0)), const(1e12), const(1.0)),
-        "tensor_bytes",
-        None,
-    ),
-    "variable": (lambda: tflite_model("ADD", given(ONE), variable((HUGE, HUGE))), "tensor_bytes", None),
-    "resize": (lambda: tflite_model("RESIZE_BILINEAR", given(ONE), const([HUGE, HUGE])), "tensor_bytes", None),
-    "many tensors": (many_large_tensors, "memory_bytes", None),
-    "many constants": (folded_copies, "memory_bytes", 64 << 20),
-    "pool": (lambda: pool(30000), "operations", None),
-    "widest pool": (lambda: pool((1 << 31) - 1), "operations", None),
-    "product": (lambda: onnx_model("(float[20000,20000] x) => (y) { y = MatMul(x, x) }"), "operations", None),
-    "sequence": (
-        lambda: onnx_model(
-            "(float[100000000,1,1] x) => (y) <float[1,1,1] w = {1}> { y = RNN<hidden_size=1>(x, w, w) }"
-        ),
-        "operations",
-        None,
-    ),
-    "subgraphs that double": (doubling_subgraphs, "layers", None),
-    "nesting": (nested_subgraphs, "subgraph_depth", 4),
-    "endless loop": (lambda: loops((1 << 63) - 1), "loop_iterations", 1000),
-    "nested loops": (lambda: loops(999, nested=True), "loop_iterations", 1000),
-    "package": (zip_bomb, "package_bytes", 1 << 20),
-}
+from tests.fuzz.outsized import ONE, OUTSIZED, from_data, loops, nested_subgraphs, pool
+from tests.fuzz.processes import python
 
 UNDER_CAPS = """
 import json
 from tests.fuzz.fuzzer import supervise
-from tests.fuzz.test_limits import OUTSIZED, refusals
+from tests.fuzz.outsized import OUTSIZED, refusals
 names = list(OUTSIZED)
 results = supervise(range(len(names)), lambda n: refusals(names[n]))
 print(json.dumps({names[n]: [outcome, details] for n, outcome, details in results}))
 """
-
-
-def refusals(name):
-    """Runs in the fuzzer's worker, which has 1 GiB of memory and a few seconds."""
-    build, limit, lowered = OUTSIZED[name]
-    usual, messages = getattr(limits, limit), []
-    setattr(limits, limit, lowered or usual)
-    try:
-        for backend in "ref", "cpu":
-            try:
-                model = armlite.optimize(armlite.load(build()), [backend], threads=1)
-                model.run(model.sample_inputs())
-            except armlite.ArmliteError as error:
-                messages.append(str(error))
-    finally:
-        setattr(limits, limit, usual)
-    return messages
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +31,10 @@ def test_an_outsized_model_is_refused_under_caps_on_memory_and_time(outcomes, na
     messages, fault = outcomes[name]
     assert fault is None, messages
     assert [f"raise armlite.limits.{OUTSIZED[name][1]}" in message for message in messages] == [True, True], messages
+
+
+def test_a_window_costs_no_more_than_the_part_of_it_that_covers_the_picture():
+    assert armlite.load(pool((1 << 31) - 1)).evaluate(3 * ONE)[0].tolist() == (3 * ONE).tolist()
 
 
 def test_every_limit_is_tested():
@@ -214,3 +96,66 @@ def test_tensors_that_are_never_alive_together_do_not_add_up(monkeypatch):
     network.output(x)
     monkeypatch.setattr(limits, "memory_bytes", 10_000)
     assert len(armlite.optimize(network, ["ref"]).run(np.ones(1000, np.float32))) == 1
+
+
+@pytest.mark.parametrize("backend", ["ref", "cpu"])
+def test_sizes_from_data_count_only_while_they_are_held_and_afresh_in_each_run(monkeypatch, backend):
+    steps = " ".join(f"t{index + 1} = Sin(t{index})" for index in range(50))
+    model = armlite.optimize(armlite.load(from_data(f"t0 = Sin(wide) {steps}", "t50", size=10_000)), [backend])
+    monkeypatch.setattr(limits, "memory_bytes", 140_000)
+    for _ in range(3):
+        assert model.run(np.float32([0]))["t50"].tolist() == [0] * 10_000
+    monkeypatch.setattr(limits, "memory_bytes", 30_000)
+    with pytest.raises(armlite.ArmliteError, match="memory_bytes"):
+        model.run(np.float32([0]))
+
+
+SHORT_OF_MEMORY = """
+import json, sys, numpy as np, armlite
+from tests.fuzz.fuzzer import cap_memory
+
+def network(outputs, weights):
+    network = armlite.Network()
+    x = network.input("x", (1, 4096))
+    if weights:
+        x = network.fully_connected(x, np.zeros((weights, 4096), np.float32))
+    network.output(network.apply(armlite.layers.Tile(repeats=(outputs, 1)), x), "y")
+    return network
+
+with open(sys.argv[1], "wb") as file:
+    file.write(b"    TFL3")
+    file.truncate(64 << 20)
+heavy, model = network(1, 4096), armlite.optimize(network(4096, 0), "cpu", 1)
+x = np.ones((1, 4096), np.float32)
+model.run(x)
+cap_memory(32 << 20)
+messages = []
+for step in lambda: armlite.load(sys.argv[1]), lambda: armlite.optimize(heavy, "cpu", 1), lambda: model.run(x):
+    try:
+        step()
+    except armlite.ArmliteError as error:
+        messages.append(str(error) if isinstance(error, MemoryError) else f"not a MemoryError: {error}")
+print(json.dumps(messages))
+"""
+
+
+def test_running_out_of_memory_is_explained(tmp_path):
+    loading, compiling, running = python("-c", SHORT_OF_MEMORY, tmp_path / "large.tflite")
+    assert loading.startswith("there is not enough memory to load the model")
+    assert compiling.startswith(("there is not enough memory to compile the model", "cannot allocate"))
+    assert running.startswith("there is not enough memory to run the model")
+
+
+def test_the_work_of_compiling_a_concatenation_grows_with_its_width_and_no_faster():
+    def calls(width):
+        network = Network()
+        x = network.input("x", (4, 8))
+        parts = [network.fully_connected(x, np.full((4, 8), index, np.float32)) for index in range(width)]
+        network.output(network.apply(layers.Concat(axis=1), *parts), "y")
+        with cProfile.Profile() as profile:
+            model = armlite.optimize(network, "cpu", 1)
+        assert model.run(np.ones((4, 8), np.float32))["y"][3].tolist() == [n // 4 * 8 for n in range(4 * width)]
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(3)  # which imports and compiles
+    assert calls(400) < 10.5 * calls(40)

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 
 import armlite
 from armlite.cli import main
+from support.tflite.writer import Graph, Op, given, pack, result, tflite, write
 from tests.fuzz import seeds
 from tests.fuzz.mutations import HOSTILE_TEXT
-from tests.tflite.writer import Graph, Op, given, pack, result, tflite, write
 
 SEEDS = dict(reversed(list(seeds.composed_models())))
 

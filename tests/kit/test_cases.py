@@ -1,7 +1,6 @@
 """The generated cases are what they claim to be."""
 
 import functools
-import inspect
 from typing import get_args
 
 import numpy as np
@@ -12,13 +11,7 @@ from armlite.layers.elementwise import BinaryOp
 from armlite.layers.unary import UnaryOp
 from armlite.testing import CASE_TYPES, make_case
 
-LAYER_TYPES = {
-    name
-    for name, kind in vars(layers).items()
-    if inspect.isclass(kind)
-    and issubclass(kind, layers.Descriptor)
-    and kind not in (layers.Descriptor, layers.Deferred)
-}
+LAYER_TYPES = layers.TYPES.keys() - {"Deferred", "ReadSizes", "SizeList"}
 
 
 @functools.cache
@@ -93,3 +86,15 @@ def test_edge_inputs_hold_bad_indices(name):
 def test_an_unknown_type_names_the_nearest():
     with pytest.raises(ArmliteError, match="did you mean 'Conv2d'"):
         make_case("Conv2D")
+
+
+@pytest.mark.parametrize("name", CASE_TYPES)
+def test_large_cases_have_a_long_axis_and_stay_cheap(name):
+    tensors = [
+        [tensor.info for layer in make_case(name, ~index).network.layers for tensor in layer.inputs]
+        for index in range(3)
+    ]
+    assert (
+        name in ("Range", "RandomBits") or max(size for infos in tensors for info in infos for size in info.sizes) > 256
+    )
+    assert max(info.size for infos in tensors for info in infos) < 4e6

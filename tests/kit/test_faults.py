@@ -10,20 +10,11 @@ from click.testing import CliRunner
 
 import armlite.testing
 from armlite import ArmliteError, Network, layers
-from armlite.backends import Backend, Group, HostMemory, LayerRegistry, Rejected, Task, Workload
+from armlite.backends import Backend, Group, HostMemory, Rejected, Task, Workload
 from armlite.cli.check_backend import command
 from armlite.layers import numerics
 from armlite.testing import CASE_TYPES, assert_matches_reference, check_backend
-
-
-def layerwise(kind, function, **support):
-    """A backend that runs one layer type as `function(layer, *arrays)`."""
-
-    class Planted(Backend):
-        name, contract, layers = "planted", 1, LayerRegistry()
-
-    Planted.layers.register(kind, **support)(lambda layer: lambda *arrays: function(layer, *arrays))
-    return Planted
+from support.toys import layerwise
 
 
 def raw(misdeed, write=True):
@@ -49,12 +40,12 @@ def raw(misdeed, write=True):
 
 def problems(backend, kind, cases=12, **settings):
     return " | ".join(
-        failure.problem for failure in check_backend(backend, None, 1, [kind], cases, **settings).failures
+        failure.problem for failure in check_backend(backend, None, 1, [kind], cases, large=False, **settings).failures
     )
 
 
 def test_the_reference_passes_every_case():
-    report = check_backend("ref", cases=3)
+    report = check_backend("ref", cases=3, open_sizes=False)
     report.raise_for_failures()
     assert all(report.types[name].passed >= 3 for name in CASE_TYPES)
 

@@ -6,6 +6,7 @@ from ai_edge_litert import interpreter as theirs
 
 from armlite import ArmliteError
 from armlite import litert as ours
+from support.tflite.judge import assert_same
 
 KWS, LSTM, SSD = "kws_dscnn_int8.tflite", "lstm_mnist_f32.tflite", "ssd_mobilenet_v1_uint8.tflite"
 
@@ -22,19 +23,6 @@ def sample(details, seed=0, shape=None):
     return (values if details["dtype"] == np.float32 else values * 60 + 50).astype(details["dtype"])
 
 
-def assert_same(actual, expected):
-    """Equal in value and in type, all the way down."""
-    assert type(actual) is type(expected)
-    if isinstance(expected, dict):
-        assert list(actual) == list(expected)
-        actual, expected = list(actual.values()), list(expected.values())
-    if isinstance(expected, list | tuple):
-        for one, other in zip(actual, expected, strict=True):
-            assert_same(one, other)
-    else:
-        np.testing.assert_array_equal(actual, expected, strict=True)
-
-
 def test_details_are_the_same_for_every_model(models):
     def script(interpreter):
         tensors = interpreter.get_tensor_details()
@@ -43,6 +31,8 @@ def test_details_are_the_same_for_every_model(models):
             interpreter.get_output_details(),
             interpreter.get_signature_list(),
             tensors,
+            interpreter._get_ops_details(),
+            interpreter._get_full_signature_list(),
         ]
 
     paths = sorted(models.glob("*.tflite"))
@@ -178,4 +168,25 @@ def test_delegates_are_refused_as_scripts_expect(models):
     with pytest.raises(ValueError, match="backends="):
         ours.load_delegate("libedgetpu.so.1")
     with pytest.raises(ValueError, match="backends="):
+        ours.Delegate("libedgetpu.so.1")
+    with pytest.raises(ValueError, match="backends="):
         ours.Interpreter(models / KWS, experimental_delegates=[object()])
+
+
+def test_every_argument_by_position(models):
+    def script(module):
+        arguments = str(models / KWS), None, None, 1, module.OpResolverType.AUTO, False, True, False, True, True, True
+        return module.Interpreter(*arguments).get_tensor_details()
+
+    assert_same(script(ours), script(theirs))
+
+
+def test_an_interpreter_with_custom_operators(models):
+    def script(module):
+        path = str(models / "ssd_mobilenet_v1_uint8.tflite")
+        with pytest.raises(ValueError):
+            module.InterpreterWithCustomOps(["NoSuchRegisterer"], model_path=path)
+        interpreter = module.InterpreterWithCustomOps([], model_path=path, num_threads=1)
+        return [isinstance(interpreter, module.Interpreter), interpreter._get_ops_details()[-1]]
+
+    assert_same(script(ours), script(theirs))

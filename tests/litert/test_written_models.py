@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import interpreter as theirs
 
 from armlite import litert as ours
-from tests.litert.test_public_models import assert_same, theirs
-from tests.tflite.writer import Graph, Op, const, given, result, write
+from armlite.litert import session
+from support.tflite.formats import Maker
+from support.tflite.judge import assert_close, assert_same
+from support.tflite.recurrent import BATCH, INPUTS, lstm_states, lstm_weights
+from support.tflite.writer import TANH, Graph, Op, const, given, result, write
 
 ROW = np.float32([[1, 2, 3]])
 
@@ -78,3 +82,78 @@ def test_signatures_that_share_a_variable_are_refused_rather_than_answered_wrong
     interpreter.get_signature_runner("store")(x=ROW)
     with pytest.raises(RuntimeError, match="share the variable 'v'"):
         interpreter.get_signature_runner("fetch")()
+
+
+def remembering(signature):
+    """An LSTM, a count of the runs in a resource variable, and seeded noise."""
+    m = Maker("float32", 0)
+    x, y = given(m.values((BATCH, 3, INPUTS), -1, 1), signature=signature), result()
+    lstm = Op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        [x, *lstm_weights(m, ())[0], *lstm_states(())],
+        [y],
+        fused_activation_function=TANH,
+    )
+    (handle, first), old, count, noise = (result("resource") for _ in range(2)), result(), result(), result(shape=(3,))
+    steps = [
+        Op("CALL_ONCE", [], [], init_subgraph_index=1),
+        lstm,
+        Op("VAR_HANDLE", [], [handle], shared_name="runs"),
+        Op("READ_VARIABLE", [handle], [old]),
+        Op("ADD", [old, const(1.0)], [count]),
+        Op("ASSIGN_VARIABLE", [handle, count], []),
+        Op("RANDOM_UNIFORM", [const([3])], [noise], seed=1),
+    ]
+    start = [Op("VAR_HANDLE", [], [first], shared_name="runs"), Op("ASSIGN_VARIABLE", [first, const(10.0)], [])]
+    return write(Graph([x], [y, count, noise], steps), Graph([], [], start))
+
+
+@pytest.mark.parametrize("signature", [(BATCH, -1, INPUTS), None], ids=["declared", "forced"])
+def test_a_resize_clears_all_state_but_resource_variables(signature):
+    def script(interpreter):
+        for lengths in [3], [3], [5], [], [2, 5], [5], [0], [3]:
+            for length in lengths:
+                interpreter.resize_tensor_input(0, (BATCH, length, INPUTS))
+            interpreter.allocate_tensors()
+            if 0 not in lengths:
+                interpreter.tensor(0)()[...] = 0.5
+            interpreter.invoke()
+            for details in interpreter.get_output_details():
+                yield interpreter.get_tensor(details["index"]) if all(details["shape"]) else details["shape"]
+
+    data, plain = remembering(signature), theirs.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    reference = theirs.Interpreter(model_content=data, experimental_op_resolver_type=plain)
+    for found, wanted in zip(
+        script(ours.Interpreter(model_content=data, backends="ref")), script(reference), strict=True
+    ):
+        assert_close(found, wanted)
+
+
+def test_resizing_again_and_again_past_the_file_imports_it_only_twice_more(monkeypatch):
+    def script(interpreter):
+        answers = []
+        for rows in 2, 3, 1, 7, 4:
+            interpreter.resize_tensor_input(0, (rows, 3))
+            interpreter.allocate_tensors()
+            interpreter.set_tensor(0, ROW.repeat(rows, 0) * rows)
+            interpreter.invoke()
+            answers.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
+        return answers
+
+    imported, build = [], session.build_network
+    monkeypatch.setattr(session, "build_network", lambda *given: imported.append(given[1]) or build(*given))
+    agree(script, write(Graph.around(Op("MUL", [given(ROW, name="x"), const(2.0)], [result(shape=(1, 3))]))))
+    assert imported == [{}, {"x": (2, 3)}, {"x": (None, 3)}]
+
+
+def test_running_out_of_memory_for_the_tensors_is_explained(monkeypatch):
+    def refuse(_):
+        raise MemoryError
+
+    interpreter = ours.Interpreter(model_content=write(Graph.around(Op("TANH", [given(ROW)], [result()]))))
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="not enough memory"):
+        patch.setattr(session, "_zeros", refuse)
+        interpreter.allocate_tensors()
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    assert interpreter.get_tensor(1).tolist() == [[0, 0, 0]]

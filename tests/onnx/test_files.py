@@ -14,27 +14,9 @@ from onnx import helper, numpy_helper
 import armlite
 from armlite import ArmliteError
 from armlite.importers.onnx import supported_operators
-from tests.onnx.node_cases import NATIVE_TYPES
-from tests.onnx.support import Fed, case, floats, ints, load, parsed, reals, x
-
-WEIGHTS = reals(3, 400)
-
-
-def product():
-    return case("MatMul", 13, x(2, 3), WEIGHTS).model
-
-
-def saved_with_external_data(folder, location="weights.bin"):
-    folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(product(), folder / "model.onnx", save_as_external_data=True, location="weights.bin")
-    model = onnx.load(folder / "model.onnx", load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = location
-    (folder / "model.onnx").write_bytes(model.SerializeToString())
-    return folder / "model.onnx"
-
-
-def assert_has_weights(network):
-    np.testing.assert_array_equal(network.evaluate(np.eye(2, 3, dtype=np.float32))[0], WEIGHTS[:2])
+from support.onnx.external import WEIGHTS, assert_has_weights, product, saved_with_external_data
+from support.onnx.models import Fed, case, floats, ints, load, parsed, reals, x
+from support.onnx.node_cases import NATIVE_TYPES
 
 
 def test_everything_unsupported_is_listed_at_once():

@@ -3,13 +3,14 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
 import armlite
-from tests.onnx.test_files import assert_has_weights, saved_with_external_data
+from support.onnx.external import assert_has_weights, saved_with_external_data
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -19,14 +20,17 @@ def repository(tmp_path, monkeypatch):
     """A folder that downloads come from. They land in the Hub's cache layout: links from a snapshot into a store."""
     remote, cache = tmp_path / "remote", tmp_path / "models--owner--name"
 
-    def download(repository, file, revision):
-        assert (repository, revision) == ("owner/name", "v1")
+    def download(repository, file, repo_type, revision):
+        assert (repository, repo_type, revision) == ("owner/name", "model", "v1")
         if not (remote / file).exists():
             raise errors.EntryNotFoundError(file)
         blob, link = cache / "blobs" / file.replace("/", "-"), cache / "snapshots" / revision / file
-        for path in (blob, link):
+        stored = blob if file.endswith(".onnx") else tmp_path / "blobs" / "ab" / blob.name  # shared by all repositories
+        for path in (blob, link, stored):
             path.parent.mkdir(parents=True, exist_ok=True)
-        blob.write_bytes((remote / file).read_bytes())
+        stored.write_bytes((remote / file).read_bytes())
+        if stored != blob:
+            blob.symlink_to(stored)
         link.symlink_to(blob)
         return str(link)
 
@@ -40,6 +44,22 @@ def test_external_data_is_downloaded_too(repository):
     assert_has_weights(armlite.load("hf://owner/name@v1/onnx/model.onnx"))
 
 
+@pytest.mark.parametrize(
+    ("url", "kind", "revision", "file"),
+    [
+        ("hf://owner/name/a@b/model.onnx", "model", None, "a@b/model.onnx"),
+        ("hf://owner/name@refs/pr/3/onnx/model.onnx", "model", "refs/pr/3", "onnx/model.onnx"),
+        ("hf://models/owner/name@fix%2Fpads/model.onnx", "model", "fix/pads", "model.onnx"),
+        ("hf://spaces/owner/name/model.onnx", "space", None, "model.onnx"),
+    ],
+)
+def test_names_mean_what_they_do_to_the_hub(tmp_path, monkeypatch, url, kind, revision, file):
+    download = mock.Mock(return_value=saved_with_external_data(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert_has_weights(armlite.load(url))
+    assert download.call_args_list[0] == mock.call("owner/name", file, repo_type=kind, revision=revision)
+
+
 def test_a_model_cannot_name_files_outside_its_folder(repository):
     saved_with_external_data(repository / "onnx", "../secret")
     with pytest.raises(armlite.ArmliteError, match="outside the model's folder"):
@@ -50,6 +70,7 @@ def test_a_model_cannot_name_files_outside_its_folder(repository):
     ("url", "message"),
     [
         ("hf://owner", "write hf://owner/repository"),
+        ("hf://buckets/owner/name/model.onnx", "write hf://owner/repository"),
         ("hf://owner/name@v1", "its models include 'onnx/model.onnx'"),
         ("hf://owner/name@v1/onnx/modle.onnx", "did you mean 'onnx/model.onnx'"),
     ],

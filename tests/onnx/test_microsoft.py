@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.onnx.support import Fed, assert_agrees, case, floats, layer_types, reals, steps, x
+from support.onnx.models import Fed, assert_agrees, case, floats, layer_types, reals, steps, x
 
 f32, i8, u8 = np.float32, np.int8, np.uint8
 OUT = f32(0.05), u8(120)
@@ -39,6 +39,8 @@ INTEGER = [
 ]
 
 LENGTHS, FLAGS = np.array([5, 3], np.int32), np.array([[1, 1, 1, 1, 1], [1, 1, 0, 1, 0]], np.int32)
+LEFT_PADDED = np.array([[0, 0, 1, 1, 1], [0, 1, 1, 1, 1]], np.int32)
+CAUSAL = {"num_heads": 2, "unidirectional": 1, "mask_filter_value": -30.0}  # -10000 would round padded rows coarsely
 TOKENS = Fed(np.array([[1, 4, 2], [6, 0, 0]], np.int32))
 TABLES = reals(7, 8), reals(5, 8), reals(7, 8), reals(8), reals(8)
 
@@ -78,6 +80,12 @@ FLOAT = [
         qkv_hidden_sizes=[4, 4, 12],
     ),
     case("ms.MultiHeadAttention", 17, x(2, 3, 8), x(2, 5, 8), x(2, 5, 8), reals(24), Fed(FLAGS), num_heads=4),
+    *(
+        case("ms.MultiHeadAttention", 17, x(2, count, 8), x(2, 5, 8), x(2, 5, 8), None, mask, **CAUSAL)
+        for count in (1, 3, 5, 7)
+        for mask in (None, Fed(LEFT_PADDED))
+    ),
+    case("ms.Attention", 17, x(2, 5, 8), reals(8, 24), reals(24), Fed(LEFT_PADDED), **CAUSAL),
     case(
         "ms.QAttention",
         17,

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import armlite
-from tests.onnx.support import assert_close, layer_types, load, reals, session
+from support.onnx.models import assert_close, layer_types, load, reals, session
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 

@@ -4,7 +4,7 @@ import collections
 
 import pytest
 
-from tests.onnx import node_cases
+from support.onnx import node_cases
 
 
 @pytest.mark.parametrize(

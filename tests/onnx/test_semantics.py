@@ -5,9 +5,25 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.onnx.support import Fed, assert_agrees, case, floats, ints, layer_types, reals, steps, x
+import armlite
+from support.onnx.models import (
+    Fed,
+    assert_agrees,
+    assert_close,
+    case,
+    floats,
+    ints,
+    layer_types,
+    load,
+    parsed,
+    reals,
+    session,
+    steps,
+    x,
+)
 
 POSITIVE = {"low": 0.5, "high": 2.0}
+NOT_FINITE = floats(np.nan, 0.3, np.inf, -0.6, 0.2, -np.inf, 0.7, np.nan).reshape(1, 2, 2, 2)
 
 OLD_OPSETS = [
     *(
@@ -118,6 +134,11 @@ OTHERS = [
     case("DepthToSpace", 13, x(2, 8, 2, 3), blocksize=2, mode="CRD"),
     case("MatMulInteger", 10, Fed(steps(2, 3, 8)), steps(8, 4), Fed(np.uint8(7)), steps(4)),
     case("ConvInteger", 10, Fed(steps(1, 2, 5, 5)), steps(3, 2, 3, 3), Fed(np.uint8(99)), np.uint8(5), pads=[1] * 4),
+    *(
+        case("GridSample", 20, x(1, 2, 3, width), Fed(NOT_FINITE), mode=mode, padding_mode=border, align_corners=align)
+        for mode, border in itertools.product(("linear", "nearest", "cubic"), ("zeros", "border", "reflection"))
+        for width, align in ((1, 0), (1, 1), (4, 0))
+    ),
 ]
 
 
@@ -137,3 +158,32 @@ def test_agrees_with_onnxruntime(case):
 )
 def test_common_operators_become_one_fast_layer(case, layer):
     assert [kind for kind in layer_types(assert_agrees(case.model, case.feeds)) if kind != "Transpose"] == [layer]
+
+
+@pytest.mark.parametrize("backend", ["ref", "cpu"])
+def test_an_empty_part_need_not_match_at_open_sizes(backend):
+    model = parsed("""g (float[a, b] x, float[c, d] w) => (float[e, f] y, float[g, h] z) {
+        y = Concat<axis = 0>(x, w)
+        from = Constant<value_ints = [3]>()
+        to = Constant<value_ints = [99]>()
+        rest = Slice(x, from, to)
+        z = Concat<axis = 0>(w, rest)
+    }""")
+    compiled = armlite.optimize(load(model), [backend], fallback=False)
+    for shapes in (
+        [(1, 2), (2, 2)],
+        [(4, 3), (2, 3)],
+        [(0, 5), (2, 3)],
+        [(0, 2), (4, 7)],
+        [(2, 3), (0, 1)],
+        [(5, 2)] * 2,
+    ):
+        feeds = {name: reals(*shape) for name, shape in zip("xw", shapes)}
+        assert_close(compiled.run(feeds), session(model).run(None, feeds))
+    with pytest.raises(armlite.ArmliteError, match="differ"):
+        compiled.run(reals(1, 5), reals(2, 3))
+
+
+def test_a_grid_far_outside_samples_zeros():
+    far = case("GridSample", 20, x(1, 1, 2, 5), Fed(floats(3e38, 0, 0, -3e38).reshape(1, 1, 2, 2)))
+    assert not armlite.optimize(load(far.model), ["ref"]).run(far.feeds)["out0"].any()

@@ -1,11 +1,12 @@
+import itertools
 import math
 
 import numpy as np
 import pytest
 
 from armlite import TensorInfo, layers
-from armlite.optimizer.layout import transposed_bytes
-from tests.optimizer.support import Sketch, checked, labels
+from armlite.optimizer.layout.cancelling import transposed_bytes
+from tests.optimizer.support import Sketch, checked, labels, sample
 
 HEADS, SIZE, TOKENS = 3, 4, 5
 WIDTH = HEADS * SIZE
@@ -47,34 +48,67 @@ def test_an_added_mask(shape):
     assert left == ["Reshape"] * (len(shape) < 4) + ["Attention"]
 
 
-@pytest.mark.parametrize(("fill", "fuses"), [(-3.4e38, True), (-math.inf, True), (-3.0, False)])
-def test_a_selecting_mask_fuses_if_its_fill_swamps_the_scores(fill, fuses):
+def guarded(n, scores):
+    weights = n.softmax(scores)
+    return n.apply(layers.Select(), n.unary("is_nan", weights), n.constant(np.float32(0)), weights)
+
+
+MASKINGS = {
+    "keep": lambda n, x, seen, fill, bias: n.apply(layers.Select(), seen, x, fill),
+    "hide": lambda n, x, seen, fill, bias: n.apply(layers.Select(), n.unary("not", seen), fill, x),
+    "keep, add": lambda n, x, seen, fill, bias: n.add(n.apply(layers.Select(), seen, x, fill), bias),
+    "add, keep": lambda n, x, seen, fill, bias: n.apply(layers.Select(), seen, n.add(bias, x), fill),
+    "add, add": lambda n, x, seen, fill, bias: n.add(n.add(x, n.apply(layers.Select(), seen, bias, fill)), bias),
+}
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("fill", [-math.inf, -3.4028234e38, -1e9, -3.0])
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_masks_and_guards_treat_nan_infinity_and_hidden_rows_as_the_graph_does(masking, fill, guard):
     n = Sketch((2, TOKENS, WIDTH))
-    hidden = n.input("hidden", (2, 1, 1, TOKENS), bool)
-    low = n.constant(np.float32(fill))
-    left = n.becomes(attention(n, mask=lambda scores: n.apply(layers.Select(), hidden, low, scores)))
-    assert (left == ["Select", "Attention"]) == fuses
+    masks = n.input("seen", (2, 1, TOKENS, TOKENS), bool), n.constant(np.float32(fill)), n.input("bias", (TOKENS,))
+    weigh = (lambda scores: guarded(n, scores)) if guard else None
+    graph = n.tidied(attention(n, mask=lambda scores: MASKINGS[masking](n, scores, *masks), weigh=weigh))
+    assert "Softmax" not in labels(graph)
+    for spoiled, bad in itertools.product(("x", "key", "value"), (math.nan, math.inf, -math.inf, 1e37)):
+        feeds = {name: sample(tensor.info, n.random) for name, tensor in n.inputs.items()}
+        feeds["seen"][..., 2] = feeds["seen"][0, 0, 1] = False
+        feeds[spoiled][:, 2, 1] = bad
+        (wanted,), (got,) = n.evaluate(*feeds.values()), graph.evaluate(*feeds.values())
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("select_first", [True, False])
-def test_a_causal_mask_and_a_padding_mask_become_one(select_first):
+def test_masks_that_cancel_are_not_summed_first():
     n = Sketch((2, TOKENS, WIDTH))
-    seen, low = n.constant(np.tri(TOKENS, dtype=bool)), n.constant(np.float32(-3e38))
-    padding = n.input("padding", (2, 1, 1, TOKENS))
-    steps = [lambda x: n.apply(layers.Select(), seen, x, low), lambda x: n.add(x, padding)]
-    first, second = steps if select_first else steps[::-1]
-    assert n.becomes(attention(n, mask=lambda scores: second(first(scores))))[1:] == ["Attention"]
+    down, up = (n.constant(np.full((TOKENS, TOKENS), value, np.float32)) for value in (-1e9, 1e9))
+    assert n.becomes(attention(n, mask=lambda scores: n.add(n.add(scores, down), up))) == ["Attention"]
 
 
-def test_a_query_that_sees_no_key_gives_zeros_where_the_model_guards_against_nan():
-    def guarded(scores):
-        weights = n.softmax(scores)
-        return n.apply(layers.Select(), n.unary("is_nan", weights), n.constant(np.float32(0)), weights)
-
+def test_a_soft_cap():
     n = Sketch((2, TOKENS, WIDTH))
-    mask = n.constant(np.where(np.tri(TOKENS, k=-1), 0, -np.inf).astype(np.float32))
-    left = n.becomes(attention(n, mask=lambda scores: n.add(scores, mask), weigh=guarded))
-    assert left == ["Attention", "Reshape", "Select", "Reshape"]
+    (layer,) = n.tidied(attention(n, mask=lambda scores: n.mul(n.tanh(n.mul(scores, 0.25)), 3.0))).layers
+    assert layer.descriptor.soft_cap == 3
+
+
+def repeated(n, x, times, interleaved=True):
+    batch, count, tokens, size = x.shape
+    single, spread = ((count, 1), (count, times)) if interleaved else ((1, count), (times, count))
+    wide = n.apply(layers.Broadcast(shape=(batch, *spread, tokens, size)), n.reshape(x, (batch, *single, tokens, size)))
+    return n.reshape(wide, (batch, count * times, tokens, size))
+
+
+@pytest.mark.parametrize("queries", [1, TOKENS])
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_a_decoder_reads_its_cache_in_place_unless_heads_repeat_in_another_order(queries, interleaved):
+    n = Sketch((2, queries, 2 * WIDTH))
+    key, value = (repeated(n, n.input(name, (2, HEADS, 7, SIZE)), 2, interleaved) for name in ("key", "value"))
+    query = n.transpose(n.reshape(n.x, (2, queries, 2 * HEADS, SIZE)), (0, 2, 1, 3))
+    scores = n.matmul(n.mul(query, 0.7), n.mul(n.transpose(key, (0, 1, 3, 2)), 0.7))
+    mixed = n.matmul(guarded(n, n.add(scores, n.input("mask", (2, 1, queries, 7)))), value)
+    graph = n.tidied(n.reshape(n.transpose(mixed, (0, 2, 1, 3)), n.x.shape))
+    assert (labels(graph) == ["Attention"]) == interleaved
+    assert transposed_bytes(graph) == 0
 
 
 def test_one_packed_projection():
@@ -117,6 +151,10 @@ def spied(n, x):
     return x
 
 
+def hidden(n, scores, name, fill):
+    return n.apply(layers.Select(), n.input(name, (TOKENS,), bool), scores, n.constant(np.float32(fill)))
+
+
 NEAR_MISSES = {
     "wrong axis": lambda n: {"weigh": lambda scores: n.softmax(scores, 2)},
     "logarithm": lambda n: {"weigh": lambda scores: n.softmax(scores, log=True)},
@@ -124,6 +162,7 @@ NEAR_MISSES = {
     "scores are an output": lambda n: {"mask": lambda scores: spied(n, scores)},
     "clamped scores": lambda n: {"mask": n.relu},
     "multiplied mask": lambda n: {"mask": lambda scores: n.mul(scores, n.floats(TOKENS))},
+    "two fills": lambda n: {"mask": lambda scores: hidden(n, hidden(n, scores, "a", -2), "b", -3)},
     "scaled mask": lambda n: {
         "mask": lambda scores: n.add(scores, n.floats(TOKENS)),
         "weigh": lambda scores: n.softmax(scores, beta=2),
@@ -137,7 +176,15 @@ def test_near_misses_are_not_attention(case):
     assert "Attention" not in n.becomes(attention(n, **NEAR_MISSES[case](n)))
 
 
-def test_a_key_that_all_heads_share_is_left_alone():
+def test_a_key_that_all_heads_share():
     n = Sketch((2, HEADS, TOKENS, SIZE))
     shared = n.input("shared", (2, 1, TOKENS, SIZE))
-    assert "Attention" not in n.becomes(n.matmul(n.softmax(n.matmul(n.x, shared, transpose_b=True)), shared))
+    assert "Attention" in n.becomes(n.matmul(n.softmax(n.matmul(n.x, shared, transpose_b=True)), shared))
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_a_scaled_query_that_has_other_readers_is_scaled_once_and_transposed_once(is_output):
+    n = Sketch((2, 3, 4, 5))
+    query = n.transpose(n.binary("mul", n.x, 0.5), (1, 3, 0, 2))
+    y = n.matmul(n.softmax(n.matmul(query, query, transpose_b=True)), query)
+    assert n.becomes(y, *[query] * is_output) == ["Elementwise(mul)", "Transpose", "Attention"]

@@ -156,7 +156,7 @@ def test_a_scale_before_a_convolution_folds_and_an_offset_does_not(op, groups, c
 
 def test_scalar_factors_merge_unless_they_are_extreme():
     n = Sketch((9,))
-    assert n.becomes(n.binary("div", n.mul(n.x, 3), 3)) == []
+    assert n.becomes(n.binary("div", n.mul(n.x, 4), 4)) == []
     n = Sketch((9,))
     assert len(n.becomes(n.mul(n.mul(n.x, 3e38), 1e-30))) == 2
 
@@ -170,10 +170,10 @@ def test_plans_share_one_copy_of_changed_weights(change):
     assert np.shares_memory(*(graph.layers[-1].inputs[1].value for graph in graphs))
 
 
-def test_batch_norm_with_nothing_to_fold_into_is_one_scale_and_one_offset():
+def test_batch_norm_with_nothing_to_fold_into_keeps_its_steps():
     n = Sketch((2, 5, 3))
     y = n.add(n.mul(n.binary("div", n.sub(n.x, n.floats(3)), n.floats(3)), n.floats(3)), n.floats(3))
-    assert n.becomes(n.relu(y)) == ["Elementwise(mul)", "Elementwise(add)"]
+    assert len(n.becomes(n.relu(y), exact=True)) == 4
 
 
 def test_rounding_by_a_large_offset_is_kept():

@@ -1,7 +1,7 @@
 import pytest
 
 from armlite import layers
-from armlite.optimizer.layout import transposed_bytes
+from armlite.optimizer.layout.cancelling import transposed_bytes
 from tests.optimizer.support import TO_FIRST, TO_LAST, Sketch, labels
 
 

@@ -43,7 +43,7 @@ SPELLINGS = [
     ("hard_sigmoid", lambda n, x: n.relu(n.add(n.mul(x, 0.2), 0.5), 1)),
     ("square", lambda n, x: n.binary("pow", x, 2)),
     ("square", lambda n, x: n.mul(x, x)),
-    ("rsqrt", lambda n, x: n.binary("div", 1, n.binary("pow", x, 0.5))),
+    ("rsqrt", lambda n, x: n.binary("div", 1, n.unary("sqrt", x))),
 ]
 
 

@@ -74,6 +74,12 @@ def test_a_linear_resize_runs_on_bytes_only_if_it_keeps_their_scale(scale, integ
     assert (float_layers(n.tidied(n.through_bytes(y, scale), step=scale)) == []) == integer
 
 
+def test_a_cubic_resize_stays_in_floats():
+    n = Sketch((1, 6, 5, 4))
+    y = n.apply(layers.Resize(op="cubic", sizes=(None, 7, 11, None)), n.through_bytes(n.x))
+    assert n.becomes(n.through_bytes(y), step=0.1)[2] == "Resize(cubic)"
+
+
 def test_a_planar_network_runs_on_bytes_with_transposes_at_its_edges():
     n = Sketch((1, 4, 6, 5))
     x = n.through_bytes(n.x)
@@ -111,7 +117,7 @@ NEAR_MISSES = {
 def test_products_that_must_stay_float(case):
     n = Sketch((3, 4))
     graph = n.tidied(n.through_bytes(NEAR_MISSES[case](n, n.through_bytes(n.x)), STEP))
-    assert [layer.outputs[0].dtype for layer in graph.layers if layer.type == "FullyConnected"] == [np.float32]
+    assert [layer.outputs[0].dtype for layer in graph.layers if "FullyConnected" in layer.type] == [np.float32]
 
 
 def test_a_dead_channel_whose_bias_fills_int32_still_runs_on_bytes():

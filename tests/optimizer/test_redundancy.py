@@ -60,7 +60,7 @@ def test_a_broadcast_constant_shrinks_to_its_distinct_values():
 def test_a_broadcast_goes_only_where_the_other_operand_implies_it(shape, left):
     n = Sketch((5, 3))
     spread = n.apply(layers.Broadcast(shape=shape), n.input("row", (3,)))
-    assert n.becomes(n.mul(n.x, spread)) == [*left, "Elementwise(mul)"]
+    assert n.becomes(n.mul(n.x, spread)) == ["Elementwise(mul)", *left]
 
 
 def test_repeated_chains_merge():

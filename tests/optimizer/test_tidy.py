@@ -8,7 +8,7 @@ import pytest
 
 import armlite
 from armlite import layers
-from armlite.optimizer.passes import tidy
+from armlite.optimizer.passes import PASSES, tidy
 from tests.optimizer.support import TO_FIRST, Sketch, checked, labels
 
 
@@ -57,6 +57,16 @@ def test_bodies_are_tidied():
     (layer,) = n.tidied(n.apply(choice, n.input("flag", (), bool), n.x)).layers
     assert [labels(body) for body in layer.descriptor.bodies] == [["FullyConnected"]] * 2
     assert len(choice.then_body.layers) == 2
+    (layer,) = tidy(n, without=["fold_clamp"]).layers
+    assert [labels(body) for body in layer.descriptor.bodies] == [["FullyConnected", "Unary(clamp)"]] * 2
+
+
+def test_passes_can_be_left_out_by_name():
+    n = Sketch((1, 4, 3, 3))
+    n.output(n.planar_conv(n.relu(n.mul(n.planar_conv(n.x), 2))))
+    assert labels(tidy(n, without=PASSES)) == labels(n) != labels(tidy(n))
+    with pytest.raises(armlite.ArmliteError, match="no pass named 'fold'"):
+        tidy(n, without=["fold"])
 
 
 def residual_blocks(n, count):
@@ -69,6 +79,12 @@ def residual_blocks(n, count):
 def slices_of_one_tensor(n, count):
     planar = n.transpose(n.apply(layers.Tile(repeats=(1, count, 1, 1)), n.x), TO_FIRST)
     return n.concat([n.tanh(n.cut(planar, 2, index, index + 1)) for index in range(count)], 2)
+
+
+def wide_concatenation(n, count):
+    parts = [n.conv2d(n.x, n.floats(2, 1, 1, 2)) for _ in range(count)]
+    large = [n.apply(layers.Resize(op="nearest", sizes=(None, 16, 16, None)), part) for part in parts]
+    return n.conv2d(n.concat(large, 3), n.floats(1, 1, 1, 2 * count))
 
 
 def one_long_chain(n, count):
@@ -85,7 +101,9 @@ def unrolled_products(n, count):
     return x
 
 
-@pytest.mark.parametrize("build", [residual_blocks, slices_of_one_tensor, one_long_chain, unrolled_products])
+@pytest.mark.parametrize(
+    "build", [residual_blocks, slices_of_one_tensor, wide_concatenation, one_long_chain, unrolled_products]
+)
 def test_the_work_grows_linearly(build):
     def calls(count):
         n = Sketch((1, 4, 2, 2))

@@ -1,9 +1,10 @@
 """Raise from a signal handler at each place in turn where Python could, and see that nothing is left broken.
 
-python -m tests.runtime.interrupts BACKEND [PART_OF_A_PATH ...]
+[LINKER=llvm] python -m tests.runtime.interrupts BACKEND [PART_OF_A_PATH ...]
 """
 
 import itertools
+import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from armlite import optimize
-from tests.runtime.nets import counter, doubler, floats
+from armlite_cpu.native import jit, llvm
+from support.nets import counter, doubler, floats
 
 
 class Interrupter:
@@ -74,4 +76,6 @@ def sweep(backend, paths):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if os.environ.get("LINKER") == "llvm":
+        jit._library = llvm.Library
     sweep(sys.argv[1], sys.argv[2:] or ["armlite", "llvmlite"])

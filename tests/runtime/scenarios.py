@@ -3,6 +3,7 @@
 python -m tests.runtime.scenarios NAME BACKEND
 """
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -17,7 +18,7 @@ import numpy as np
 import pytest
 
 from armlite import ArmliteError, Network, layers, optimize
-from tests.runtime.nets import convolutions, counter, doubler, floats, two_ports
+from support.nets import convolutions, counter, doubler, floats, two_ports
 
 
 def resident_bytes():
@@ -197,6 +198,28 @@ def eight_at_once(backend):
     for process in processes:
         process.join()
         assert process.exitcode == 0
+
+
+def exit_with_daemons(backend):
+    """Daemon threads run until the very end: an exit function that comes after armlite's own still gets answers."""
+    answers = queue.SimpleQueue()
+
+    def last_request():
+        while not answers.empty():
+            answers.get()
+        for _ in range(6):
+            answers.get(timeout=20)
+        print("answered")
+
+    def serve():
+        while True:
+            answers.put(model.run(x))
+
+    atexit.register(last_request)
+    model, x, check = threaded_model(backend, threads=2)
+    for _ in range(3):
+        threading.Thread(target=serve, daemon=True).start()
+    check(answers.get(timeout=60))
 
 
 if __name__ == "__main__":

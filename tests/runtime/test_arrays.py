@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from armlite import ArmliteError, Network, layers, optimize
-from tests.runtime.nets import doubler, floats, quantised_relu, two_ports
+from support.nets import doubler, floats, quantised_relu, two_ports
 
 A, B = floats(2, 3), floats(2, 3, start=10)
 

@@ -2,12 +2,15 @@
 
 import errno
 import os
+import shutil
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import armlite
 from armlite.backends import DiskCache
 
 
@@ -61,7 +64,32 @@ def test_what_others_could_have_written_is_not_trusted(cache, monkeypatch, expos
         monkeypatch.setattr(os, "getuid", lambda: other)
     else:
         (cache.folder if exposed == "folder" else next(cache.folder.iterdir())).chmod(0o777)
-    assert cache.get("a") is None
+    cause = "belongs to another user" if exposed == "owner" else "can be written to by other users"
+    with pytest.warns(armlite.ArmliteWarning, match=f"cache is ignored.*code.*{cause}; delete it") as heard:
+        assert [cache.get("a"), DiskCache("code").get("a")] == [None, None]
+        cache.put("b", b"two")
+        DiskCache("more code").put("a", b"one")
+    assert len(heard) == 1
+
+
+def test_kernels_are_compiled_again_after_a_change_to_what_they_take_from_core(cache, tmp_path):
+    shutil.copytree(Path(armlite.__file__).parent, tmp_path / "armlite")
+    code = """
+import armlite
+network = armlite.Network()
+network.output(network.softmax(network.input("x", (1, 8))))
+armlite.optimize(network, "cpu", 1)
+"""
+
+    def entries():
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+        return len(list((cache.folder.parent / "cpu").iterdir()))
+
+    first = entries()
+    assert entries() == first > 0
+    with open(tmp_path / "armlite/layers/numerics.py", "a") as source:
+        source.write("NEW_CONSTANT = 1\n")
+    assert entries() == 2 * first
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES, errno.ENOSPC])

@@ -7,7 +7,7 @@ import pytest
 
 SCRIPT = """
 import importlib.machinery, os, signal, sys, threading, time
-import numpy as np, pydantic.main, armlite
+import numpy as np, armlite
 
 def answer(length):
     network = armlite.Network()
@@ -34,11 +34,17 @@ def slow_down(owner, name, when=lambda *_: True):
 work = lambda: answer(4)
 if sys.argv[1] == "importing kernels":
     loader = importlib.machinery.SourceFileLoader
-    slow_down(loader, "exec_module", lambda _, module: module.__name__.endswith("lowering.convolution"))
+    slow_down(loader, "exec_module", lambda _, module: module.__name__.endswith("conv.convolution"))
+elif sys.argv[1] == "importing core":
+    loader = importlib.machinery.SourceFileLoader
+    slow_down(loader, "exec_module", lambda _, module: module.__name__ == "armlite.runtime.model")
 elif sys.argv[1] == "building a schema":
-    slow_down(pydantic.main._model_construction, "complete_model_class")
+    from armlite.frozen import schemas
+    slow_down(schemas, "SchemaValidator")
 else:
     from llvmlite.binding import ffi
+    from armlite_cpu.native import jit, llvm
+    jit._library = llvm.Library  # as on macOS and Windows
     work = answer(5).close
     ffi.register_lock_callback(linger, lambda: None)
 threading.Thread(target=work).start()
@@ -51,7 +57,7 @@ assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
 """
 
 
-@pytest.mark.parametrize("moment", ["importing kernels", "building a schema", "unloading code"])
+@pytest.mark.parametrize("moment", ["importing kernels", "importing core", "building a schema", "unloading code"])
 def test_a_child_can_compile_whatever_another_thread_was_doing(moment):
     done = subprocess.run([sys.executable, "-c", SCRIPT, moment], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 import armlite
 from armlite import ArmliteError, ArmliteWarning, Network, optimize
 from armlite.runtime import model as model_module
-from tests.contract.toys import PlanarMemory, chain, homes, toy
-from tests.runtime.nets import convolutions, counter, doubler, floats, two_ports
+from support.nets import convolutions, counter, doubler, floats, two_ports
+from support.toys import PlanarMemory, chain, homes, toy
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from armlite import ArmliteError, layers, optimize
 from armlite.backends import Task
-from tests.contract.toys import Interpreted, PlanarMemory, assert_right, chain, homes, named, toy
-from tests.runtime.nets import convolutions, doubler, two_ports
+from support.nets import convolutions, doubler, two_ports
+from support.toys import Interpreted, PlanarMemory, assert_right, chain, homes, named, toy
 
 
 def test_a_layer_is_pinned_by_name():

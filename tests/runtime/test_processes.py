@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from armlite import ArmliteError, available_backends, optimize
-from tests.contract.toys import Interpreted, toy
-from tests.runtime.nets import convolutions, counter, doubler, floats
+from support.nets import convolutions, counter, doubler, floats
+from support.toys import Interpreted, toy
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks, or reads /proc")
 
@@ -118,9 +118,19 @@ def test_scenario(backend, name):
     scenario(name, backend)
 
 
+def test_the_interpreter_exits_cleanly_while_daemon_threads_run(backend):
+    assert program("scenarios", "exit_with_daemons", backend) == "answered\n"
+
+
+@linux
 def test_ctrl_c_at_any_place_leaves_no_pointer_lock_or_state_behind(tmp_path):
     places = program("interrupts", "cpu", ARMLITE_CACHE_DIR=str(tmp_path))
-    assert {"ffi.py", "orcjit.py", "executor.py", "state.py"} <= set(re.findall(r"\w+\.py", places))
+    assert {"linker.py", "mapping.py", "executor.py", "state.py"} <= set(re.findall(r"\w+\.py", places))
+
+
+def test_ctrl_c_within_the_linker_of_macos_and_windows_leaves_nothing_behind():
+    places = program("interrupts", "cpu", "llvmlite", "llvm.py", LINKER="llvm")
+    assert {"ffi.py", "orcjit.py"} <= set(re.findall(r"\w+\.py", places))
 
 
 @linux
@@ -136,5 +146,6 @@ def test_a_cache_that_is_contended_corrupt_or_unusable_costs_only_a_recompile(tm
     for path, content in entries.items():
         path.write_bytes(content[:100] + bytes(len(content) - 100))
     scenario("right_answer", "cpu", ARMLITE_CACHE_DIR=str(tmp_path))
-    assert all(path.read_bytes() == content for path, content in entries.items())
+    for path, content in entries.items():  # a plan need not pickle to the same bytes twice
+        assert any(path.read_bytes()[100:]) if path.parent.name == "plans" else path.read_bytes() == content
     scenario("right_answer", "cpu", ARMLITE_CACHE_DIR=str(next(iter(entries)) / "under a file"))

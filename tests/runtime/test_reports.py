@@ -6,8 +6,8 @@ import pytest
 
 from armlite import ArmliteError, optimize
 from armlite.backends import Group, Task
-from tests.contract.toys import Interpreted, PlanarMemory, chain, named, toy
-from tests.runtime.nets import convolutions, floats
+from support.nets import convolutions, floats
+from support.toys import Interpreted, PlanarMemory, chain, named, toy
 
 
 def fusing(name, takes=lambda layer: True, seconds=None, **attributes):

@@ -7,9 +7,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from armlite import ArmliteError, Network, layers, optimize
-from armlite.runtime import executor
-from tests.contract.toys import homes, named, sine, toy
-from tests.runtime.nets import doubler, floats
+from armlite.runtime import plans
+from support.nets import doubler, floats
+from support.onnx.open_sizes import Tracing
+from support.onnx.open_sizes import plans as graphs_of
+from support.toys import homes, named, sine, toy
 
 
 def test_each_shape_is_compiled_once():
@@ -23,7 +25,7 @@ def test_each_shape_is_compiled_once():
 
 
 def test_the_least_recently_used_plan_goes_first(monkeypatch):
-    monkeypatch.setattr(executor, "MAX_PLANS", 2)
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
     backend = toy("toy")
     model = optimize(doubler(), backend)
     for rows in (1, 2, 1, 3, 1, 2):
@@ -32,7 +34,7 @@ def test_the_least_recently_used_plan_goes_first(monkeypatch):
 
 
 def test_working_memory_is_bounded_over_many_shapes(monkeypatch):
-    monkeypatch.setattr(executor, "SPARE_FRAME_BYTES", 3 << 20)
+    monkeypatch.setattr("armlite.runtime.pool.SPARE_FRAME_BYTES", 3 << 20)
     model, x = optimize(doubler((None,)), "ref"), floats(1 << 17)  # a frame takes 1 MiB
     tracemalloc.start()
     try:
@@ -42,6 +44,22 @@ def test_working_memory_is_bounded_over_many_shapes(monkeypatch):
     finally:
         tracemalloc.stop()
     assert 3 << 20 < held < 5 << 20
+
+
+def test_shapes_that_stay_the_same_earn_a_plan_of_their_own(monkeypatch):
+    model = optimize(doubler(), Tracing)
+
+    def are_open_after(*stream):
+        for rows in stream:
+            assert_array_equal(model.run(floats(rows, 3))["y"], 2 * floats(rows, 3))
+        return [graph.inputs["x"].info.is_open for graph in graphs_of(model)]
+
+    assert are_open_after(1, 2, 2, 2, 2) == [False, True]
+    monkeypatch.setattr(plans, "SETTLING_SECONDS", 1e-9)
+    monkeypatch.setattr(plans, "SETTLING_COMPILES", 0)
+    assert are_open_after(3, 4, 3, 4) == [False, True]
+    assert are_open_after(5, 5, 5, 5, 5) == [False, True, False]  # the latest comes last
+    assert sorted(are_open_after(*np.repeat(range(6, 16), 4))) == [False] * 5 + [True]
 
 
 def needs_multiple(divisor):
@@ -100,6 +118,13 @@ def branching():
     return network
 
 
+def test_layers_in_branches_are_shown_where_the_backend_compiles_them_itself():
+    model = optimize(branching(), "cpu")
+    inside = [("then", "cpu", ("if",)), ("else", "cpu", ("if",))]
+    assert [(r.layer, r.backend, r.within) for r in model.placement] == [("if", "cpu", ()), *inside]
+    assert "  else" in model.explain()
+
+
 def test_layers_in_branches_are_compiled_and_shown():
     model, x = optimize(branching(), toy("toy", named("then"))), floats(3)
     assert [(r.layer, r.backend, r.within) for r in model.placement] == [
@@ -135,3 +160,13 @@ def test_a_loop_with_a_growing_value_still_has_its_other_layers_compiled():
     assert model.run(np.float32([1]))["seen"].tolist() == [1, 1, 2, 3]
     assert model.run(np.float32([9]))["seen"].tolist() == [9]
     assert len(backend.compiled) == compiled
+
+
+@pytest.mark.parametrize(("runs", "kept"), [(1, 1), (2, 2)])
+def test_a_large_model_lets_go_of_a_first_shape_that_did_not_recur(runs, kept):
+    network, weights = Network(), np.ones((1100, 1000), np.float32)
+    network.output(network.fully_connected(network.input("x", (None, 1000)), weights), "y")
+    model = optimize(network, "cpu")
+    for rows in (*[2] * runs, 3, 2):
+        assert np.array_equal(model.run(np.ones((rows, 1000), np.float32))["y"], np.full((rows, 1100), 1000))
+    assert len(model._executor.plans._pools) == kept

@@ -5,9 +5,9 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import armlite
-from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_close, compiled, litert, outputs
-from tests.tflite.writer import RELU, Graph, Op, const, pack, result, write
+from support.tflite.formats import Maker
+from support.tflite.judge import assert_close, compiled, litert, outputs
+from support.tflite.writer import RELU, Graph, Op, const, pack, result, write
 
 
 def circle(op):

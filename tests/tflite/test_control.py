@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import armlite
-from tests.tflite.judge import assert_agrees, compiled
-from tests.tflite.writer import Graph, Op, const, given, result, write
+from support.tflite.judge import assert_agrees, compiled
+from support.tflite.writer import Graph, Op, const, given, result, write
 
 pytestmark = pytest.mark.filterwarnings("error")
 BACKENDS = pytest.mark.parametrize("backend", ["ref", "cpu"])
@@ -122,7 +122,7 @@ def test_a_keras_loop_that_fills_a_list_keeps_its_shape(skip, backend):
     results = body("ADD", index, const([1])), body("CONCATENATION", head, item, tail, axis=0)
     graphs = main.graph(loop(main, *main.inputs)[1]), below(3, result(shape=(8, 2))), body.graph(*results)
     model = assert_agrees(*graphs, backend=backend)
-    assert [info.shape for info in model.outputs.values()] == [(8, 2) if skip == 1 else (None, None)]
+    assert [info.shape for info in model.outputs.values()] == [(8, 2) if skip == 1 else (None, 2)]
     assert skip != 1 or {place.backend for place in model.placement} == {backend}
 
 

@@ -9,10 +9,10 @@ from flatbuffers import flexbuffers
 
 import armlite
 from armlite.backends import discovery, hookimpl
-from tests.tflite.cases_other import detector
-from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_agrees, assert_close, litert, outputs
-from tests.tflite.writer import Graph, Op, const, given, result, write
+from support.tflite.cases_other import detector
+from support.tflite.formats import Maker
+from support.tflite.judge import assert_agrees, assert_close, litert, outputs
+from support.tflite.writer import Graph, Op, const, given, result, write
 
 
 @pytest.mark.parametrize("backend", ["ref", "cpu"])
@@ -104,3 +104,25 @@ def test_a_plugin_adds_an_operator_and_its_layer_type(make, request):
     network = pickle.loads(pickle.dumps(armlite.load(write(graph))))
     (rolled,) = armlite.optimize(network).run(*graph.feeds).values()
     assert rolled.tolist() == [2, 3, 4, 5, 1]
+
+
+def lower_refold(graph, inputs, options, outputs):
+    shape = outputs[0].sizes if outputs[0].ranked else (-1,)
+    return [graph.apply(armlite.layers.Reshape(shape=shape), inputs[0], output=outputs[0])]
+
+
+class Refolding:
+    @hookimpl
+    def armlite_operators(self, register):
+        register("tflite", "Refold", lower_refold)
+
+
+@pytest.mark.parametrize(
+    ("declared", "shapes", "expected"), [((3, 2), None, (3, 2)), ((), None, (6,)), ((3, 2), {"t0": (4, 3)}, (12,))]
+)
+def test_a_plugin_gets_the_declared_shapes_while_they_hold(declared, shapes, expected, request):
+    discovery.register_plugin(plugin := Refolding())
+    request.addfinalizer(lambda: discovery.unregister_plugin(plugin))
+    op = Op("Refold", [given(np.ones((2, 3), np.float32))], [result(shape=declared)], custom=b"")
+    (output,) = armlite.load(write(Graph.around(op)), shapes).outputs.values()
+    assert output.shape == expected

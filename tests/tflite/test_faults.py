@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_agrees, assert_close, outputs
-from tests.tflite.writer import SAME, VALID, Graph, Op, const, given, like, result
+from support.tflite.formats import Maker
+from support.tflite.judge import assert_agrees, assert_close, outputs
+from support.tflite.writer import SAME, VALID, Graph, Op, const, given, like, result
 
 pytestmark = pytest.mark.parametrize("backend", ["ref", "cpu"])
 FORMATS = pytest.mark.parametrize("format", ["float32", "qint8", "quint8"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import armlite
-from tests.tflite.writer import Graph, Op, assemble, const, given, pack, result, write
+from support.tflite.writer import Graph, Op, assemble, const, given, pack, result, write
 
 X = given(np.float32([1, 2]), name="x")
 GRAPH = Graph.around(Op("ADD", [X, const([10.0, 20.0])], [result(name="y")], fused_activation_function=1))
@@ -97,9 +97,7 @@ def test_all_unsupported_operators_are_listed_at_once():
         operators = [Op(kind, [X], [result()], custom=None if kind.isupper() else b"") for kind in kinds]
         return write(Graph.around(*operators))
 
-    refused(
-        model("SKIP_GRAM", "ABS", "My\x1b[2Jop", "DILATE"), r"DILATE, My\\x1b\[2Jop \(custom\), SKIP_GRAM; a plugin"
-    )
+    refused(model("SKIP_GRAM", "ABS", "My\x1b[2Jop", "CALL"), r"CALL, My\\x1b\[2Jop \(custom\), SKIP_GRAM; a plugin")
     refused(model("FlexErf", "FlexRoll"), "FlexErf.*FlexRoll.*need TensorFlow")
     refused(model("edgetpu-custom-op"), "compiled for an Edge TPU")
 

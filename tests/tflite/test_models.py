@@ -6,7 +6,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from PIL import Image
 
 import armlite
-from tests.tflite.judge import assert_close, compiled, litert
+from support.tflite.judge import assert_close, compiled, litert
 
 QUANTISED = ["mobilenet_v2_224_uint8", "mobilenet_v2_224_int8", "ssd_mobilenet_v1_uint8", "deeplabv3_dm05_513_uint8"]
 QUANTISED += ["movenet_lightning_int8", "kws_dscnn_int8", "lstm_mnist_int8", "seanet_conv_layer_int16"]

@@ -5,9 +5,9 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import armlite
-from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_agrees, assert_close, compiled, litert, outputs
-from tests.tflite.writer import SAME, Graph, Op, assemble, const, given, pack, result, write
+from support.tflite.formats import Maker
+from support.tflite.judge import assert_agrees, assert_close, compiled, litert, outputs
+from support.tflite.writer import SAME, Graph, Op, assemble, const, given, pack, result, write
 
 WINDOW = {"padding": SAME, "stride_h": 2, "stride_w": 1}
 
@@ -86,6 +86,15 @@ def test_int4_weights(kind, format):
     assert_agrees(product(kind, m, weights, bias, m.y(-9, 9)), tolerance=2e-5 if m.is_quantised else 1e-2)
 
 
+@pytest.mark.parametrize(("bits", "asymmetric"), [(4, False), (4, True), (2, True)])
+def test_large_narrow_weights_stay_packed(bits, asymmetric):
+    m = Maker("float32", 0)
+    inputs = [m.x(5, 256), narrowed(m.symmetric(260, 256, axis=0), bits), m.c(260)]
+    op = Op("FULLY_CONNECTED", inputs, [result()], keep_num_dims=False, asymmetric_quantize_inputs=asymmetric)
+    model = assert_agrees(op, backend="cpu", tolerance=1e-2)
+    assert [place.type for place in model.placement] == ["PackedFullyConnected"]
+
+
 def test_int4_embedding():
     m = Maker("float32", 0)
     assert_agrees(Op("EMBEDDING_LOOKUP", [m.indices(5, 7), narrowed(m.symmetric(5, 4, axis=0))], [result()]))
@@ -102,16 +111,97 @@ def test_narrow_types_are_unpacked_lowest_bits_first():
     assert dequantised(const(np.uint16([0x3FC0, 0xC000]), dtype="bfloat16")) == [1.5, -2]
 
 
-def test_weights_with_a_scale_for_each_block():
-    steps, scales = np.arange(-8, 8).reshape(2, 8), np.float16([[1, 2], [0.5, 4]])
-    details = schema.BlockwiseQuantizationT()
-    details.scales, details.zeroPoints, details.blockSize = 3, -1, 4
-    parameters = schema.QuantizationParametersT()
+def blockwise(x, y, scales, zero_points=None, bias=None, **fields):
+    """A fully connected layer with 4 by 64 weights. Unless `fields` says otherwise, zero points are left out."""
+    details, parameters = schema.BlockwiseQuantizationT(), schema.QuantizationParametersT()
     parameters.detailsType, parameters.details = schema.QuantizationDetails.BlockwiseQuantization, details
-    weights = const(packed(steps), dtype="int4", shape=(2, 8), fields={"quantization": parameters})
-    graph = Graph.around(Op("FULLY_CONNECTED", [given(np.eye(8, dtype=np.float32)), weights], [result()]))
-    graph.outputs = [*graph.outputs, const(scales)]
-    np.testing.assert_array_equal(outputs(graph)[0].T, steps * scales.repeat(4, axis=1))
+    weights = const(packed(STEPS), dtype="int4", shape=STEPS.shape, fields={"quantization": parameters})
+    graph = Graph.around(Op("FULLY_CONNECTED", [x, weights, bias], [y], keep_num_dims=False))
+    first = 3 + (bias is not None)
+    graph.outputs = [y, const(scales), *([] if zero_points is None else [const(zero_points)])]
+    vars(details).update({"scales": first, "zeroPoints": 0 if zero_points is None else first + 1} | fields)
+    model = assemble(graph)
+    model.subgraphs[0].outputs = model.subgraphs[0].outputs[:1]
+    return pack(model)
+
+
+STEPS = np.random.default_rng(0).integers(-8, 8, (4, 64))
+EYE = np.eye(64, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("fields", "block", "scales", "zero_points"),
+    [
+        ({"blockSize": 32}, (1, 32), (4, 2), None),
+        ({"blockSize": 32, "zeroPoints": -1}, (1, 32), (4, 2), None),
+        ({"blockSize": 32}, (1, 32), (4, 2), (4, 2)),
+        ({"blockShape": [2, 16], "zeroPoints": -1}, (2, 16), (2, 4), None),
+        ({"blockShape": [2, 16], "blockSize": 32, "zeroPoints": -1}, (2, 16), (2, 4), None),
+        ({"blockShape": [3, 24]}, (3, 24), (2, 3), (2, 3)),
+        ({"blockShape": [1, 16]}, (1, 16), (1, 4), (4, 1)),
+        ({"blockShape": [1, 2**31 - 1]}, (1, 64), (4, 1), (1, 1)),
+    ],
+)
+def test_weights_with_a_scale_for_each_block(fields, block, scales, zero_points):
+    rng = np.random.default_rng(1)
+    scales = rng.uniform(0.5, 2, scales).astype(np.float16)
+    zero_points = zero_points and rng.integers(-3, 3, zero_points).astype(np.float32)
+    data = blockwise(given(EYE), result(), scales, zero_points, **fields)
+    (found,) = compiled(data).run(EYE).values()
+    # LiteRT's reference kernel takes block_shape alone, and wants -1 for no zero points.
+    plainly = {"blockShape": block} | ({"zeroPoints": -1} if zero_points is None else {})
+    assert_close(found, *litert(blockwise(given(EYE), result(), scales, zero_points, **plainly))(EYE))
+    if fields == {"blockSize": 32} and zero_points is None:
+        assert_close(found, *litert(data, "AUTO")(EYE), tolerance=0.01)
+
+
+@pytest.mark.parametrize("fields", [{"blockShape": [1, 32]}, {"blockSize": 32, "zeroPoints": -1}])
+def test_blocks_along_the_rows_stay_packed_and_meet_a_dynamic_range(fields):
+    m = Maker("float32", 0)
+    x, scales = m.x(5, 64), m.rng.uniform(0.5, 2, (4, 2)).astype(np.float16)
+    zero_points = None if "blockSize" in fields else np.float32([[1, -2]] * 4)
+    data = blockwise(x, result(), scales, zero_points, m.c(4), **fields)
+    model = compiled(data, "cpu")
+    assert [place.type for place in model.placement] == ["PackedFullyConnected"]
+    assert_close(*model.run(x.value).values(), *litert(data, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")(x.value))
+
+
+def test_a_first_tensor_that_looks_like_scales_is_not_taken_for_zero_points():
+    scales = np.full((4, 2), 2, np.float16)
+    model = schema.ModelT.InitFromPackedBuf(blockwise(given(EYE), result(), scales, blockSize=32))
+    (main,) = model.subgraphs
+    main.tensors = [main.tensors[3], *main.tensors[1:], main.tensors[0]]
+    main.inputs, main.operators[0].inputs = [4], [4, 1, -1]
+    np.testing.assert_allclose(*compiled(pack(model)).run(EYE).values(), 2 * STEPS.T, rtol=1e-6)
+
+
+def test_blockwise_weights_between_quantised_tensors():
+    m = Maker("qint8", 0)
+    x, scales = m.x(3, 64), m.rng.uniform(0.01, 0.05, (2, 4)).astype(np.float32)
+    data = blockwise(x, m.y(-9, 9), scales, bias=const([100, -50, 0, 7], 0.01), blockShape=[2, 16], zeroPoints=-1)
+    assert_close(*compiled(data).run(x.value).values(), *litert(data)(x.value), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"blockShape": [64]}, "block_shape"), ({"blockSize": 0}, "block_size"), ({"blockSize": 16}, "for each block")],
+)
+def test_blocks_that_do_not_fit(fields, message):
+    with pytest.raises(armlite.ArmliteError, match=message):
+        armlite.load(blockwise(given(EYE), result(), np.ones((4, 2), np.float16), **fields))
+
+
+def test_quantisation_that_is_not_supported_is_refused_by_name():
+    m = Maker("float32", 0)
+    op = Op("FULLY_CONNECTED", [m.x(1, 32), m.symmetric(4, 32)], [result()], quant_spec=[1, 2, 3])
+    with pytest.raises(armlite.ArmliteError, match="quant_spec"):
+        armlite.load(write(Graph.around(op)))
+    op.options = {}
+    model = assemble(Graph.around(op))
+    parameters = model.subgraphs[0].tensors[1].quantization
+    parameters.detailsType, parameters.details = 3, schema.MultiAxisQuantizationT()
+    with pytest.raises(armlite.ArmliteError, match="MultiAxisQuantization"):
+        armlite.load(pack(model))
 
 
 def test_float16_weights_fold_away():

@@ -1,14 +1,15 @@
 """Each stateless builtin against LiteRT's reference kernels, in every format that LiteRT takes for it."""
 
+import numpy as np
 import pytest
 
 from armlite.importers.tflite import operators, schema, survey
-from tests.tflite import cases_computing, cases_moving
-from tests.tflite.formats import FORMATS, Maker
-from tests.tflite.judge import assert_agrees, litert
-from tests.tflite.writer import Graph, write
+from support.tflite import cases_computing, cases_moving, cases_stablehlo
+from support.tflite.formats import FORMATS, QUANTISED, Maker
+from support.tflite.judge import assert_agrees, litert
+from support.tflite.writer import Graph, Op, given, result, write
 
-CASES = cases_computing.CASES | cases_moving.CASES
+CASES = cases_computing.CASES | cases_moving.CASES | cases_stablehlo.CASES
 UNSCALED = {"int8", "uint8", "int16"}
 UNTYPED = {"float16", "float64", "uint16", "bool", "complex64"}
 
@@ -22,6 +23,7 @@ MEANINGLESS = {
     **dict.fromkeys(("ADD", "MUL", "ABS", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"), ("int8", "uint8")),
     **dict.fromkeys(("SUM", "REDUCE_PROD"), (*UNSCALED, "bool")),
     **dict.fromkeys(("MATRIX_DIAG", "MATRIX_SET_DIAG"), UNTYPED),
+    **dict.fromkeys(cases_stablehlo.CASES, tuple(QUANTISED)),
     "BATCH_MATMUL": ("int16",),
     "QUANTIZE": (*UNSCALED, "int32"),
     "FAKE_QUANT": FORMATS[1:],
@@ -66,14 +68,25 @@ def test_core_layers_over_seeded_shapes_and_values(kind, format):
             check(kind, format, op)
 
 
+@pytest.mark.parametrize("backend", ["ref", "cpu"])
+@pytest.mark.parametrize(
+    ("low", "high", "bits"), [(0, 255, 8), (-63.5, 64, 8), (-1, 1, 8), (-0.3, 5.1, 4), (-7, 3, 16)]
+)
+def test_fake_quant_at_and_beside_its_ties(low, high, bits, backend):
+    scale = np.float32((high - low) / (2**bits - 1))
+    ties = (np.arange(-300, 300, dtype=np.float32) + 0.5) * scale
+    x = np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    op = Op("FAKE_QUANT", [given(x)], [result()], min=low, max=high, num_bits=bits)
+    assert_agrees(op, backend=backend, tolerance=0)
+
+
 def test_only_the_stated_builtins_are_left_out():
     imported = operators.BUILTIN_RULES.keys() | survey.STRUCTURAL.keys()
     left_out = {kind for kind in schema.BUILTINS.values() if kind not in imported and not kind.startswith("STABLEHLO")}
     hash_tables = {"HASHTABLE", *(f"HASHTABLE_{op}" for op in ("LOOKUP", "FIND", "IMPORT", "SIZE"))}
     text = {"LSH_PROJECTION", "CONCAT_EMBEDDINGS", "SKIP_GRAM", "EMBEDDING_LOOKUP_SPARSE"}
-    random = {"RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM", "MULTINOMIAL"}
-    others = {"DILATE", "REDUCE_WINDOW", "CALL", "DELEGATE", "CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
-    assert left_out == hash_tables | text | random | others
+    others = {"CALL", "DELEGATE", "CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
+    assert left_out == hash_tables | text | others
 
 
 def test_each_imported_builtin_has_a_case():

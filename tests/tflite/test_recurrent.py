@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import armlite
-from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_agrees, assert_close, compiled, outputs
-from tests.tflite.recurrent import BATCH, INPUTS, STEPS, UNITS, integer_lstm, lstm_states, lstm_weights, matrix
-from tests.tflite.writer import RELU, RELU6, TANH, Graph, Op, const, given, result, variable, write
+from support.tflite.formats import Maker
+from support.tflite.judge import assert_agrees, assert_close, compiled, litert, outputs
+from support.tflite.recurrent import BATCH, INPUTS, STEPS, UNITS, integer_lstm, lstm_states, lstm_weights, matrix
+from support.tflite.writer import RELU, RELU6, TANH, Graph, Op, const, given, result, variable, write
 
 VARIANTS = [(), ("cifg",), ("peephole",), ("projection",), ("cifg", "peephole", "projection", "norm"), ("norm",)]
 FORMATS = ["float", "symmetric", "asymmetric"]
@@ -177,3 +177,16 @@ def test_an_integer_lstm_without_its_scales_is_refused():
     op.intermediates = []
     with pytest.raises(armlite.ArmliteError, match="five intermediate tensors"):
         armlite.load(write(Graph.around(op)))
+
+
+@pytest.mark.parametrize("backend", ["ref", "cpu"])
+def test_a_sequence_of_no_steps_leaves_the_state_as_it_is(backend):
+    m = Maker("float32", 0)
+    x = given(m.values((BATCH, 3, INPUTS), -1, 1), signature=(BATCH, -1, INPUTS))
+    inputs = [x, *lstm_weights(m, ())[0], *lstm_states(())]
+    data = write(Graph.around(Op("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [result()], fused_activation_function=TANH)))
+    ours, theirs = compiled(data, backend), litert(data)
+    for _ in range(2):
+        assert_close(*ours.run(x.value).values(), *theirs(x.value))
+        (empty,) = ours.run(x.value[:, :0]).values()
+        assert empty.shape == (BATCH, 0, UNITS)

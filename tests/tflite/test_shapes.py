@@ -6,20 +6,17 @@ import numpy as np
 import pytest
 
 import armlite
-from tests.tflite import cases_computing, cases_moving
-from tests.tflite.formats import Maker
-from tests.tflite.judge import assert_agrees, assert_close, compiled, litert, outputs
-from tests.tflite.writer import RELU, VALID, Graph, Op, const, given, like, result, write
+from support.tflite import cases_computing, cases_moving
+from support.tflite.formats import Maker, usual_format
+from support.tflite.judge import assert_agrees, assert_close, compiled, litert, outputs
+from support.tflite.writer import RELU, VALID, Graph, Op, const, given, like, result, write
 
 CASES = cases_computing.CASES | cases_moving.CASES
-FORMAT = {"LOGICAL": "bool", "REDUCE_A": "bool", "BITWISE": "int32", "RIGHT": "int32", "BROADCAST_ARGS": "int32"}
-FORMAT |= {"REAL": "complex64", "IMAG": "complex64", "COMPLEX": "complex64", "DEQUANTIZE": "qint8"}
 
 
 @pytest.mark.parametrize("kind", CASES)
 def test_no_operator_bakes_in_a_size_that_may_vary(kind):
-    format = next((format for start, format in FORMAT.items() if kind.startswith(start)), "float32")
-    for op in CASES[kind](kind, Maker(format, 0)):
+    for op in CASES[kind](kind, Maker(usual_format(kind), 0)):
         graph = Graph.around(op)
         wanted = outputs(graph)
         for tensor in graph.inputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -11,13 +12,16 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
-from pydantic import ValidationError
+from pydantic_core import ValidationError
 
 from armlite._locks import fork_safe
 from armlite.backends import hooks, ref
-from armlite.backends.contract import CONTRACT, Backend, Unavailable
+from armlite.backends.contract import CONTRACT, Backend, PlainOptions, Unavailable
 from armlite.errors import ArmliteError, ArmliteWarning, did_you_mean, require
-from armlite.frozen import describe
+from armlite.execution.lease import Lease
+from armlite.frozen import declared, describe
+from armlite.frozen.schemas import checker
+from armlite.native import Cpu
 
 GROUP = "armlite.backends"
 
@@ -91,37 +95,52 @@ def backend_class(name: str) -> type[Backend]:
     raise Unavailable(f"it is not installed{did_you_mean(name, names)}; the installed ones are {', '.join(names)}")
 
 
-def create(choice: str | type[Backend], options: Mapping[str, Any], threads: int) -> Backend:
-    """An instance of a backend. Raises `Unavailable` if it cannot run here, and `ArmliteError` for bad options."""
+def create(choice: str | type[Backend], options: Mapping[str, Any], threads: int, cpu: Cpu | None = None) -> Backend:
+    """An instance, for here or for `cpu`. Raises `Unavailable` if it cannot serve, `ArmliteError` for bad options."""
     kind = backend_class(choice) if isinstance(choice, str) else choice
     contract = getattr(kind, "contract", None)
     if not isinstance(contract, int) or not 1 <= contract <= CONTRACT:
         remedy = "upgrade armlite" if isinstance(contract, int) and contract > CONTRACT else "its class must state one"
         raise Unavailable(f"it is written for plugin contract {contract}, and armlite has {CONTRACT}; {remedy}")
+    settings = _settings(kind, options)
     try:
-        settings = kind.options_model.model_validate(options)
-    except ValidationError as error:
-        known = ", ".join(kind.options_model.model_fields) or "none"
-        raise ArmliteError(f"bad options for backend {kind.name!r}: {describe(error)}; it takes: {known}") from None
-    try:
-        return kind(settings, threads)
+        return kind.for_cpu(settings, threads, cpu) if cpu else kind(settings, threads)
     except ArmliteError:
         raise
     except Exception as error:
         raise Unavailable(f"it failed to start ({type(error).__name__}: {error})") from error
 
 
+def _settings(kind: type[Backend], options: Mapping[str, Any]) -> object:
+    model = kind.options_model
+    try:
+        if issubclass(model, PlainOptions):
+            return model(**checker(model)(options))
+        return model.model_validate(options)
+    except ValidationError as error:
+        known = ", ".join(declared(model) if issubclass(model, PlainOptions) else model.model_fields) or "none"
+        raise ArmliteError(f"bad options for backend {kind.name!r}: {describe(error)}; it takes: {known}") from None
+
+
 def select(
-    choices: Sequence[str | type[Backend]] | None, options: Mapping[str, Mapping[str, Any]], threads: int
+    choices: Sequence[str | type[Backend]] | None,
+    options: Mapping[str, Mapping[str, Any]],
+    threads: int,
+    lease: Lease,
+    cpu: Cpu | None = None,
+    warned: set[str] | None = None,
 ) -> list[Backend]:
-    """The usable backends among `choices`, in order; by default the CPU backends, best first."""
+    """The usable backends among `choices`, in order; by default the CPU backends, best first.
+
+    `warned` gathers the warnings, for a caller that selects several times and would give each only once.
+    """
     backends: dict[str, Backend] = {}
     problems = []
     for choice in ranked() if choices is None else choices:
         name = choice if isinstance(choice, str) else choice.name
         try:
             if name not in backends:
-                backends[name] = create(choice, options.get(name, {}), threads)
+                backends[name] = lease.add(create(choice, options.get(name, {}), threads, cpu))
         except Unavailable as reason:
             problems.append(f"backend {name!r} is skipped: {reason}")
     named = {choice if isinstance(choice, str) else choice.name for choice in choices or ()}
@@ -134,8 +153,10 @@ def select(
         problems = [] if backends else problems
     elif not backends:
         raise ArmliteError(f"no backend is left to run on: {'; '.join(problems) or 'the list is empty'}")
-    for problem in problems:
-        warnings.warn(problem, ArmliteWarning, stacklevel=5)
+    warned = set() if warned is None else warned
+    for problem in (each for each in problems if each not in warned):
+        warned.add(problem)
+        warnings.warn(problem, ArmliteWarning, stacklevel=6)
     return list(backends.values())
 
 
@@ -144,8 +165,9 @@ def available_backends() -> list[BackendStatus]:
     statuses = []
     for name in backend_names():
         try:
-            backend = create(name, {}, 1)
-            statuses.append(BackendStatus(name, True, None, backend.device, tuple(backend.devices())))
+            with contextlib.closing(Lease()) as lease:
+                backend = lease.add(create(name, {}, 1))
+                statuses.append(BackendStatus(name, True, None, backend.device, tuple(backend.devices())))
         except ArmliteError as reason:
             statuses.append(BackendStatus(name, False, str(reason)))
     return statuses

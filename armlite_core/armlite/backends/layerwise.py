@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from armlite.backends.memory import Slot, contents
-from armlite.backends.workload import Group, Subgraph, Task, Workload
+from armlite._deadline import check_deadline
+from armlite.backends.workload import Group, Subgraph, Workload
 from armlite.errors import ArmliteError
+from armlite.execution.memory import Slot, contents
+from armlite.execution.routine import Task
 from armlite.graph import Layer
 from armlite.tensor import Array, Tensor
 
@@ -19,6 +21,7 @@ class LayerwiseWorkload(Workload):
     def __init__(self, backend: str, subgraph: Subgraph, functions: Sequence[Callable[..., Any]]) -> None:
         self.groups = [Group((layer,)) for layer in subgraph.layers]
         self._backend, self._subgraph = backend, subgraph
+        self._open = {layer for layer in subgraph.layers if layer.is_open}
         last_use = {tensor: layer for layer in subgraph.layers for tensor in layer.inputs + layer.outputs}
         finished: dict[Layer, list[Tensor]] = {layer: [] for layer in subgraph.layers}
         for tensor in last_use.keys() - set(subgraph.outputs):
@@ -29,6 +32,7 @@ class LayerwiseWorkload(Workload):
         def run(times: list[float] | None = None) -> Sequence[float]:
             values = {tensor: _read_only(contents(buffer)) for tensor, buffer in zip(self._subgraph.inputs, inputs)}
             for layer, function, finished in self._steps:
+                check_deadline()
                 start = 0.0 if times is None else time.perf_counter()
                 arrays = [values[tensor] if tensor.value is None else tensor.value for tensor in layer.inputs]
                 values.update(zip(layer.outputs, self._call(layer, function, arrays)))
@@ -53,9 +57,9 @@ class LayerwiseWorkload(Workload):
         results = [_read_only(result) for result in (returned if isinstance(returned, list | tuple) else [returned])]
         if len(results) != len(layer.outputs):
             raise ArmliteError(f"{culprit} gave {len(results)} arrays for {len(layer.outputs)} outputs")
-        for result, tensor in zip(results, layer.outputs):
-            if result.dtype != tensor.dtype or not tensor.info.admits(result.shape):
-                raise ArmliteError(f"{culprit} gave {result.dtype}{list(result.shape)} in place of {tensor.info}")
+        for result, info in zip(results, layer.settle(results) if layer in self._open else layer.output_infos):
+            if result.dtype != info.dtype or not info.admits(result.shape):
+                raise ArmliteError(f"{culprit} gave {result.dtype}{list(result.shape)} in place of {info}")
         return results
 
 

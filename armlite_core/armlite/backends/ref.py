@@ -9,7 +9,7 @@ from armlite.backends.hooks import hookimpl
 from armlite.backends.layerwise import LayerwiseWorkload
 from armlite.backends.registry import LayerRegistry
 from armlite.backends.workload import Subgraph, Workload
-from armlite.graph import Graph, Layer
+from armlite.graph import Layer
 from armlite.layers.control import ControlFlow, Runner
 
 
@@ -18,18 +18,17 @@ class RefBackend(Backend):
     contract = 1
     device = "NumPy"
     layers = LayerRegistry()
+    open_sizes = True
 
     def refusal(self, layer: Layer) -> str | None:
         return None
 
-    def compile(self, subgraph: Subgraph, compile_body: Callable[[Graph], Runner] | None = None) -> Workload:
-        """`compile_body` puts the layers inside a branch or a loop on the model's other backends."""
-
+    def compile(self, subgraph: Subgraph) -> Workload:
         def function(layer: Layer) -> Runner:
             descriptor = layer.descriptor
-            if compile_body is None or not isinstance(descriptor, ControlFlow):
+            if not isinstance(descriptor, ControlFlow):
                 return layer.evaluate
-            runners = [compile_body(body) for body in descriptor.bodies]
+            runners = [subgraph.runner(body) for body in descriptor.bodies]
             return lambda *arrays: list(descriptor.execute(runners, arrays))
 
         return LayerwiseWorkload(self.name, subgraph, [function(layer) for layer in subgraph.layers])

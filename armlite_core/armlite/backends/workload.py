@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from armlite.backends.memory import HOST
+from armlite.backends.fingerprint import fingerprint
 from armlite.errors import ArmliteError
-from armlite.graph import Layer
+from armlite.execution.memory import HOST
+from armlite.execution.routine import Runnable
+from armlite.graph import Graph, Layer
+from armlite.layers.control import Runner
+from armlite.sizes import Guards, Symbol
 from armlite.tensor import Tensor
+
+
+def _on_ref(body: Graph) -> Runner:
+    return body.evaluate
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,23 @@ class Subgraph:
     """What is needed of them afterwards."""
     private: frozenset[Tensor] = frozenset()
     """The inputs and outputs, in host memory, that only it and the model's caller touch. See `Workload.housed`."""
+    runner: Callable[[Graph], Runner] = field(default=_on_ref, compare=False, repr=False)
+    """Gives a function that runs a body of one of these layers, on host arrays and on the model's backends."""
+
+    guards: Guards = field(default_factory=Guards, compare=False, repr=False)
+    """What the open sizes of its graph must satisfy. Core checks that, unless the workload `checks_guards`."""
+    given: frozenset[Symbol] = field(default=frozenset(), compare=False, repr=False)
+    """The symbols that a run has found by the time it gets here."""
+
+    @property
+    def is_open(self) -> bool:
+        return any(layer.is_open for layer in self.layers)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """64 hexadecimal digits that stand for all of it but its names, and are the same in every process."""
+        private = [tensor for tensor in self.inputs + self.outputs if tensor in self.private]
+        return fingerprint(self.layers, self.inputs, self.outputs, private)
 
 
 @dataclass(frozen=True)
@@ -37,35 +60,18 @@ class Group:
     """How they are run, for people."""
 
 
-@dataclass(frozen=True)
-class Task:
-    """A workload with its buffers bound. Only one thread uses a task at a time."""
-
-    run: Callable[[], object]
-    profile: Callable[[], Sequence[float]] | None = None
-    """Runs once, as `run` does, and gives the seconds that each of the workload's `groups` took."""
-
-    def timed(self) -> Sequence[float]:
-        if self.profile:
-            return self.profile()
-        start = time.perf_counter()
-        self.run()
-        return [time.perf_counter() - start]
-
-
-class Workload(ABC):
+class Workload(Runnable):
     """A compiled subgraph. It never changes, so threads share it; whatever a run writes belongs to its task."""
 
-    scratch_bytes: int = 0
-    """How much of the backend's memory a run needs for itself. The contents do not last between runs."""
     groups: Sequence[Group] = ()
     """What was fused with what. Left empty, the whole subgraph is one group."""
-    housed: Mapping[Tensor, int] = MappingProxyType({})
-    """Offsets in scratch for any of the subgraph's `private` tensors, so that their bytes serve others meanwhile."""
 
-    @abstractmethod
-    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Any) -> Task:
-        """Fix the buffers, which come from the backend's `Memory.view`. Inputs are left untouched, unless `housed`."""
+    def save(self) -> Any:
+        """What `Backend.restore` needs, for a compiled file; `None` if it cannot be saved.
+
+        That is made of numbers, text, bytes, arrays, open sizes and symbols, in lists and in dicts with text for keys.
+        """
+        return None
 
 
 def check_housing(backend: str, subgraph: Subgraph, workload: Workload) -> None:

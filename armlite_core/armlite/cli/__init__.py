@@ -12,7 +12,20 @@ import click
 import armlite
 from armlite.errors import ArmliteError, ArmliteWarning, did_you_mean, printable
 
-COMMANDS = ("run", "inspect", "explain", "profile", "bench", "compare", "backends", "check-backend")
+COMMANDS = (
+    "run",
+    "generate",
+    "compile",
+    "inspect",
+    "explain",
+    "profile",
+    "bench",
+    "compare",
+    "quantize",
+    "export",
+    "backends",
+    "check-backend",
+)
 
 
 class _UsageError(click.ClickException):

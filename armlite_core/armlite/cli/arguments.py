@@ -8,16 +8,24 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+import numpy as np
+from click.core import ParameterSource
 
 import armlite
-from armlite.errors import require
-from armlite.runtime.samples import likely_graph
+from armlite.cli import console
+from armlite.compiled.names import names_compiled_file
+from armlite.errors import did_you_mean, require
+from armlite.execution.samples import random_array
 from armlite.runtime.settings import MAX_THREADS
 from armlite.tensor import Array
 from armlite.tools.input_files import Sample, find_samples
+from armlite.tools.ports import Ports
+
+if TYPE_CHECKING:
+    from armlite.tools.images import PictureReader, Shown
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -42,17 +50,27 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
-def _pin(text: str) -> tuple[str, str]:
-    layer, _, backend = text.rpartition("=")
-    if not layer or not backend:
-        raise ValueError(f"write it as LAYER=BACKEND, not {text!r}")
-    return layer, backend
+def pair(form: str) -> Callable[[str], tuple[str, str]]:
+    def parse(text: str) -> tuple[str, str]:
+        left, _, right = text.rpartition("=")
+        if not left or not right:
+            raise ValueError(f"write it as {form}, not {text!r}")
+        return left, right
+
+    return parse
 
 
 def _option(text: str) -> tuple[str, ...]:
     if not (match := re.fullmatch(r"([^.=]+)\.([^=]+)=(.*)", text)):
         raise ValueError(f"write it as BACKEND.KEY=VALUE, not {text!r}")
     return match.groups()
+
+
+def input_for(name: str, inputs: list[str]) -> str:
+    """The one that `--shape` means. A sole input needs no name."""
+    require(name or len(inputs) == 1, f"the model has the inputs {inputs}; say which, as in --shape NAME=1x128")
+    require(not name or name in inputs, f"the model has no input {name!r}{did_you_mean(name, inputs)}")
+    return name or inputs[0]
 
 
 @dataclass(frozen=True)
@@ -71,16 +89,25 @@ class Request:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     bgr: bool = False
-    pictures: set[str] = field(default_factory=set)
-    """The inputs that have been read from pictures."""
+    letterbox: bool | None = None
+    white: float | None = None
+    frames: str | None = None
+    readers: dict[str, PictureReader] = field(default_factory=dict)
+    """For the inputs that have been read from pictures."""
+    shown: dict[str, Shown] = field(default_factory=dict)
+    """The pictures of the sample that was read last, by input."""
+
+    @property
+    def is_compiled(self) -> bool:
+        return names_compiled_file(self.model)
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]] | None:
+        if self.is_compiled:
+            return self._admitted_shapes() or None
         shapes = dict(self.shape)
         if "" in shapes:
-            inputs = list(armlite.load(self.model, signature=self.signature).inputs)
-            require(len(inputs) == 1, f"the model has the inputs {inputs}; say which, as in --shape NAME=1x128")
-            shapes[inputs[0]] = shapes.pop("")
+            shapes[input_for("", list(self.load().inputs))] = shapes.pop("")
         return shapes or None
 
     @property
@@ -90,34 +117,111 @@ class Request:
             options.setdefault(backend, {})[key] = value
         return options
 
+    def load(self, shapes: Mapping[str, Sequence[int | None]] | None = None) -> armlite.Network:
+        problem = f"this command needs the original model, and {self.model!r} is the name of a compiled file"
+        require(not self.is_compiled, f"{problem}; run, bench, inspect and generate take those")
+        return armlite.load(self.model, shapes, signature=self.signature)
+
+    @functools.cached_property
+    def as_saved(self) -> armlite.Network:
+        return self.load(None if self.is_compiled else self.shapes)
+
+    @functools.cached_property
+    def compiled(self) -> armlite.CompiledModel:
+        self.check_options()
+        return armlite.load_compiled(self.model, self.threads, options=self.options)
+
+    def check_options(self) -> None:
+        """Only a plugin that restores its part of a compiled file reads options."""
+        if self.option:
+            from armlite.tools.compiled_files import Contents
+
+            plugins = Contents.read(self.model).plugins
+            for backend, key, _ in self.option:
+                problem = f"--option {backend}.{key} cannot change a compiled file that needs no plugin {backend!r}"
+                require(backend in plugins, f"{problem}; give it to armlite compile")
+
     @functools.cached_property
     def network(self) -> armlite.Network:
-        return armlite.load(self.model, self.shapes, signature=self.signature)
+        return self.framed(self.as_saved)
+
+    def framed(self, network: armlite.Network) -> armlite.Network:
+        if not self.frames:
+            return network
+        from armlite.tools.frames import with_frames
+
+        return with_frames(network, self.frames, self.mean, self.std, bgr=self.bgr)
+
+    @functools.cached_property
+    def ports(self) -> Ports:
+        """All that reading inputs and answers needs of the model."""
+        if not self.is_compiled:
+            return Ports(self.network)
+        ports = Ports(self.compiled)
+        ports.chosen |= self.shapes or {}
+        return ports
+
+    def random_input(self, model: armlite.Model | armlite.CompiledModel, seed: int = 0) -> dict[str, Array]:
+        arrays = model.sample_inputs(seed)
+        if not self.is_compiled or not self.shapes:
+            return arrays
+        generator, shapes = np.random.default_rng(seed), {n: a.shape for n, a in arrays.items()} | self.shapes
+        return {name: random_array(info.with_shape(shapes[name]), generator) for name, info in model.inputs.items()}
+
+    def remark_on_frames(self) -> None:
+        if self.frames:
+            from armlite.tools.images import PictureReader
+
+            if scaling := PictureReader(self.as_saved, self.mean, self.std).scaling:
+                console.remark(f"The frames became {scaling}; --mean and --std set these.")
 
     def optimize(self) -> armlite.Model:
         fallback = not self.no_fallback
         return armlite.optimize(self.network, self.backends, self.threads, fallback, self.options, pins=dict(self.pin))
 
     def samples(self) -> list[Sample]:
-        return find_samples(self.files, list(self.network.inputs)) if self.files else []
+        return find_samples(self.files, list(self.ports.inputs)) if self.files else []
 
     def read(self, sample: Sample) -> dict[str, Array]:
-        return sample.read(list(self.network.inputs), self._read_picture)
+        self.shown.clear()
+        return sample.read(list(self.ports.inputs), self._read_picture)
 
     def one_input(self) -> dict[str, Array] | None:
         samples = self.samples()
         require(len(samples) <= 1, f"this command takes the inputs of one run, not of {len(samples)}")
         return self.read(samples[0]) if samples else None
 
-    @functools.cached_property
-    def _likely_inputs(self) -> Mapping[str, armlite.Tensor]:
-        return likely_graph(self.network).inputs
+    def _admitted_shapes(self) -> dict[str, tuple[int, ...]]:
+        inputs = self.compiled.inputs
+        shapes = {input_for(name, list(inputs)): shape for name, shape in self.shape}
+        for name, shape in shapes.items():
+            problem = f"--shape cannot change input {name!r} of a compiled file, which is {inputs[name]}"
+            require(inputs[name].admits(shape), f"{problem}; give it to armlite compile")
+        return shapes
 
     def _read_picture(self, path: Path, name: str) -> Array:
-        from armlite.tools.images import read_image
+        from armlite.tools.images import PictureReader
 
-        self.pictures.add(name)
-        return read_image(path, self._likely_inputs[name].info, self.mean, self.std, bgr=self.bgr)
+        if name not in self.readers:
+            mean, std, bgr = (None, None, False) if self.frames else (self.mean, self.std, self.bgr)
+            self.readers[name] = PictureReader(
+                self.ports, mean, std, bgr=bgr, letterbox=self.letterbox, white=self.white, input=name
+            )
+        self.shown[name] = self.readers[name].read(path)
+        return self.shown[name].array
+
+
+def refuse(context: str, *names: str) -> None:
+    """Stop if the command line has one of these options. They go by the names of their parameters."""
+    given = click.get_current_context()
+    for option in given.command.params:
+        if option.name in names and given.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[-1]} does not apply to {context}")
+
+
+def refuse_for_compiled(*others: str) -> None:
+    refuse("a compiled file; give it to armlite compile", "signature", "backends", "pin", "frames")
+    refuse("a compiled file; use the original model", "no_fallback", *others)
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -141,15 +245,31 @@ model = _together(
     click.option("--shape", type=_shape, multiple=True, metavar="[NAME=]1x3x224x224", help="The sizes of an input."),
     click.option("--signature", metavar="NAME", help="Which signature to use, in a file with several."),
 )
-inputs = _together(
-    click.argument("files", nargs=-1, metavar="[INPUT]..."),
+scaling = _together(
     click.option("--mean", type=_numbers, metavar="R,G,B", help="Subtract this from a picture's pixels."),
     click.option("--std", type=_numbers, metavar="R,G,B", help="Then divide them by this."),
-    click.option("--bgr", is_flag=True, help="Give a picture's channels as blue, green, red."),
+    click.option("--bgr", is_flag=True, help="The model wants blue, green, red."),
+)
+inputs = _together(
+    click.argument("files", nargs=-1, metavar="[INPUT]..."),
+    scaling,
+    click.option("--letterbox/--stretch", default=None, help="Keep a picture's proportions, between bars, or not."),
+    click.option("--white", type=float, metavar="N", help="The value of white in a picture of more than 8 bits."),
+)
+frames = click.option(
+    "--frames",
+    type=click.Choice(["rgb", "bgr"], case_sensitive=False),
+    help="Take uint8 frames, channels last, and compile their conversion into the model.",
+)
+pins = click.option(
+    "--pin",
+    type=pair("LAYER=BACKEND"),
+    multiple=True,
+    metavar="LAYER=BACKEND",
+    help="Place a layer, or a type of layer.",
 )
 placement = _together(
-    click.option("--pin", type=_pin, multiple=True, metavar="LAYER=BACKEND", help="Place a layer, or a type of layer."),
-    click.option("--no-fallback", is_flag=True, help="Fail if a layer is left for the ref backend."),
+    pins, click.option("--no-fallback", is_flag=True, help="Fail if a layer is left for the ref backend.")
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
 

@@ -27,17 +27,24 @@ def command(
     """Measure loading, the first run, percentiles and peak memory.
 
     Each backend and peer gets a process of its own and the same inputs. INPUT is as for `armlite run`; without it the
-    input is random.
+    input is random. A compiled file is timed as it is, under the name of the CPU whose code runs.
     """
-    names = benchmark.contenders(request.backends, peers or ())
-    bench = benchmark.Benchmark(
-        request.model,
-        request.one_input() if request.files else None,
-        shapes=request.shapes,
-        signature=request.signature,
-        threads=request.threads,
-        options=request.options,
-    )
+    bench: benchmark.Benchmark
+    if request.is_compiled:
+        arguments.refuse_for_compiled("peers")
+        with request.compiled as model:
+            names, inputs = [model.cpu], request.one_input() or request.random_input(model)
+            bench = benchmark.CompiledBenchmark(request.model, model, inputs, request.options)
+    else:
+        names = benchmark.contenders(request.backends, peers or ())
+        bench = benchmark.Benchmark(
+            request.model,
+            request.one_input() if request.files else None,
+            shapes=request.shapes,
+            signature=request.signature,
+            threads=request.threads,
+            options=request.options,
+        )
     timings = []
     for name in names:
         console.remark(f"Timing {name}...")

@@ -18,6 +18,10 @@ def _parse_options(_context: click.Context, _parameter: click.Parameter, pairs: 
 @click.argument("name")
 @click.option("--types", metavar="A,B", help="Only these layer types or kinds of network, such as Conv2d,residual.")
 @click.option("--cases", type=click.IntRange(1), default=12, show_default=True, help="Cases to run of each type.")
+@click.option("--large/--no-large", default=None, help="Add cases with one long axis. On from 12 cases up.")
+@click.option(
+    "--open-sizes/--fixed-sizes", default=None, help="Run only the cases with open sizes, or only the others."
+)
 @click.option("--seed", type=int, default=0, show_default=True, help="Another seed gives other cases.")
 @click.option("--threads", type=click.IntRange(1), default=1, show_default=True, help="Threads for the backend.")
 @click.option(
@@ -30,6 +34,8 @@ def command(
     name: str,
     types: str | None,
     cases: int,
+    large: bool | None,
+    open_sizes: bool | None,
     seed: int,
     threads: int,
     options: dict[str, str],
@@ -50,7 +56,17 @@ def command(
             click.echo(f"[{chosen.index(kind) + 1}/{len(chosen)}] {kind}", err=True)
 
     report = check_backend(
-        name, options or None, threads, chosen, cases, seed, guarded=guarded, tolerance=tolerance, progress=progress
+        name,
+        options or None,
+        threads,
+        chosen,
+        cases,
+        seed,
+        large=large,
+        open_sizes=open_sizes,
+        guarded=guarded,
+        tolerance=tolerance,
+        progress=progress,
     )
     if as_json:
         tallies = {kind: vars(tally) for kind, tally in report.types.items()}

@@ -12,6 +12,7 @@ from armlite.tools.comparison import TOLERANCE, compare
 @arguments.model
 @arguments.backends("Hold each of these against ref. By default the CPU backends.")
 @arguments.inputs
+@arguments.frames
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
@@ -23,10 +24,10 @@ from armlite.tools.comparison import TOLERANCE, compare
 @arguments.as_json
 @arguments.takes_request
 def command(request: arguments.Request, tolerance: float, everything: bool, as_json: bool) -> None:
-    """Find the layer at which a backend parts from the reference.
+    """Find where a backend, or the optimizer, parts from the reference.
 
-    Each layer and each fused group runs alone on the reference's inputs, so rounding cannot build up. INPUT is as for
-    `armlite run`; without it the input is random. Exits with 1 if a layer is at fault.
+    Each layer, fused group and subgraph runs alone on the reference's inputs, and then the whole model. INPUT is as for
+    `armlite run`; without it the input is random. Exits with 1 if anything is at fault.
     """
     comparison = compare(
         request.network,

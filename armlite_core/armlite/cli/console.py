@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import click
@@ -15,9 +15,9 @@ from armlite.errors import printable
 Item = TypeVar("Item")
 
 
-def print_text(text: str) -> None:
+def print_text(text: str, end: bool = True) -> None:
     encoding = sys.stdout.encoding or "utf-8"  # a name need not be one that the terminal can spell
-    click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=end)
 
 
 def print_json(data: object) -> None:
@@ -28,7 +28,7 @@ def remark(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def progress(work: Sequence[Item], title: str) -> Iterator[Item]:
+def progress(work: Iterable[Item], title: str) -> Iterator[Item]:
     """A bar on a terminal; elsewhere only its title."""
     with click.progressbar(work, label=printable(title), file=sys.stderr, show_pos=True) as bar:
         yield from bar

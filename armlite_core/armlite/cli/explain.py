@@ -14,6 +14,8 @@ from armlite.tools import page
 @arguments.model
 @arguments.backends()
 @arguments.placement
+@arguments.frames
+@arguments.scaling
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page with the graph.")
 @click.option("--profile", "timed", is_flag=True, help="Time the layers too, and colour the page by it.")
 @arguments.as_json

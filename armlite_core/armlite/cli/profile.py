@@ -15,6 +15,7 @@ from armlite.cli import arguments, console
 @arguments.backends()
 @arguments.placement
 @arguments.inputs
+@arguments.frames
 @click.option("--runs", type=click.IntRange(1), default=20, metavar="N", help="Take the median of so many runs (20).")
 @click.option("--top", type=click.IntRange(1), metavar="N", help="List only the slowest.")
 @click.option("--trace", type=click.Path(dir_okay=False, path_type=Path), help="Write a trace for Perfetto.")

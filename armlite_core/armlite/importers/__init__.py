@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from armlite import storage
 from armlite._limits import limits
-from armlite.errors import ArmliteError, require
+from armlite._locks import importing
+from armlite._tally import counting_constants
+from armlite.errors import ArmliteError, needs_memory, require
 from armlite.importers.recognition import file_format, foreign_file
-from armlite.network import Network
+from armlite.storage import FileSpan
+
+if TYPE_CHECKING:
+    from armlite.network import Network
 
 Shapes = Mapping[str, Sequence[int | None]]
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
+@needs_memory("load the model")
 def load(source: Source, shapes: Shapes | None = None, *, signature: str | None = None) -> Network:
     """Read a TFLite, Circle or ONNX model, or an nnpackage, from a path or from bytes. The content tells which it is.
 
@@ -23,32 +32,47 @@ def load(source: Source, shapes: Shapes | None = None, *, signature: str | None 
     `signature` picks a signature of a TFLite or Circle model, which then names the inputs and outputs.
     """
     shapes = _checked_shapes(shapes)
-    data, path = read_model(source)
-    found = file_format(data)
-    if found == "tflite":
-        from armlite.importers.tflite import import_tflite
+    with open_model(source) as (data, path), counting_constants():
+        head = head_of(data)
+        found = file_format(head)
+        if found == "tflite":
+            with importing("armlite.importers.tflite"):
+                from armlite.importers.tflite import import_tflite
 
-        return import_tflite(data, shapes, signature)
-    if found == "onnx":
-        from armlite.importers.onnx import import_onnx
+            return import_tflite(whole(data), shapes, signature)
+        if found == "onnx":
+            with importing("armlite.importers.onnx"):
+                from armlite.importers.onnx import import_onnx
 
-        require(signature is None, "an ONNX model has no signatures; leave signature= out")
-        return import_onnx(data, path.parent if path else None, shapes)
-    raise ArmliteError(f"{repr(str(path)) if path else 'the data'} {foreign_file(data)}")
+            require(signature is None, "an ONNX model has no signatures; leave signature= out")
+            return import_onnx(data, path.parent if path else None, shapes)
+    raise ArmliteError(f"{repr(str(path)) if path else 'the data'} {foreign_file(head)}")
 
 
-def read_model(source: Source) -> tuple[bytes, Path | None]:
-    """The bytes of the model, taken out of its package if it is in one, and the path that they came from."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        data, path = bytes(source), None
-    else:
-        path = _locate(source)
-        data = _read(path)
-    if file_format(data) == "zip":
-        from armlite.importers import nnpackage
+@contextlib.contextmanager
+def open_model(source: Source) -> Iterator[tuple[bytes | FileSpan, Path | None]]:
+    """The model, taken out of its package if it is in one, and the path that it came from. A large one is not read."""
+    with contextlib.ExitStack() as files:
+        data: bytes | FileSpan
+        if isinstance(source, bytes | bytearray | memoryview):
+            data, path = bytes(source), None
+        else:
+            path = _locate(source)
+            data = _open(path, files)
+        if file_format(head_of(data)) == "zip":
+            from armlite.importers import nnpackage
 
-        data = nnpackage.from_zip(data)
-    return data, path
+            data = nnpackage.from_zip(bytes(data))
+        yield data, path
+
+
+def head_of(data: bytes | FileSpan) -> bytes:
+    """Enough to tell what kind of file it is."""
+    return bytes(data[:1024])
+
+
+def whole(data: bytes | FileSpan) -> bytes | memoryview:
+    return data.snapshot() if isinstance(data, FileSpan) else data
 
 
 def _locate(source: object) -> Path:
@@ -61,15 +85,17 @@ def _locate(source: object) -> Path:
     return Path(os.fsdecode(source))
 
 
-def _read(path: Path) -> bytes:
+def _open(path: Path, files: contextlib.ExitStack) -> bytes | FileSpan:
     try:
         if path.is_dir():
             from armlite.importers import nnpackage
 
             return nnpackage.from_folder(path)
         require(not path.is_char_device() and not path.is_block_device(), f"{str(path)!r} is a device, not a model")
-        limits.check("memory_bytes", path.stat().st_size, f"the file {str(path)!r}")
-        return path.read_bytes()
+        file = files.enter_context(path.open("rb"))
+        size = os.fstat(file.fileno()).st_size
+        limits.check("memory_bytes", size, f"the file {str(path)!r}")
+        return FileSpan(file, 0, size) if size >= storage.LARGE_MODEL_BYTES else file.read()
     except FileNotFoundError:
         raise ArmliteError(f"there is no file {str(path)!r}; check the path") from None
     except (OSError, ValueError) as error:

@@ -7,16 +7,15 @@ import json
 import os
 import posixpath
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from armlite._limits import limits
 from armlite.errors import ArmliteError, require
+from armlite.importers.archives import reading, unpacked
 from armlite.importers.recognition import file_format, foreign_file, foreign_package
 
 _MANIFEST = "metadata/MANIFEST"
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
 
 
 def from_folder(folder: Path) -> bytes:
@@ -36,11 +35,8 @@ def from_folder(folder: Path) -> bytes:
 
 def from_zip(data: bytes) -> bytes:
     """Nothing is unpacked to disk."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return _from_archive(archive)
-    except _ZIP_ERRORS as error:
-        raise ArmliteError(f"the zip archive is truncated or damaged ({str(error)!r}); download it again") from None
+    with reading("the zip archive"), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return _from_archive(archive)
 
 
 def _from_archive(archive: zipfile.ZipFile) -> bytes:
@@ -55,11 +51,7 @@ def _from_archive(archive: zipfile.ZipFile) -> bytes:
         member = members.get(roots[0] + name)
         if member is None:
             raise ArmliteError(f"the package has no file {name!r}")
-        # zipfile bounds the output of only these two methods while it unpacks.
-        bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        require(bounded, "the zip archive uses a compression other than deflate; unpack it and load the folder")
-        with archive.open(member) as stream:
-            return stream.read(member.file_size)
+        return unpacked(archive, member)
 
     return _model(read)
 

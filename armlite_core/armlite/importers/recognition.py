@@ -21,6 +21,10 @@ _FOREIGN = {
     rb"\x80[\x02-\x05]": _PYTORCH,
     rb"\x89HDF": f"is a Keras (HDF5) model; {_CONVERT}",
     rb".{4}\0{4}\{\s*\"": "is a safetensors file, which holds weights and no graph; use a TFLite or ONNX export",
+    rb"\x89ARMLITE": (
+        "is a compiled file, which holds machine code; if you trust it, open it with armlite.load_compiled, "
+        "or give a command its path, which must end in .armlite"
+    ),
     rb"GGUF": "is a GGUF file; use a TFLite or ONNX export of the model",
     rb".{4}ORTM": "is in ONNX Runtime's own format; use the .onnx file that it was made from",
     rb"\x08\x01\x12[\x80-\xff]+.\x0a|\x0a.{1,3}\x0a.{1,80}\x12.(Placeholder|Const)": _SAVED_MODEL,

@@ -10,12 +10,16 @@ from typing import Self
 
 import numpy as np
 
+from armlite._deadline import check_deadline
 from armlite._limits import limits
+from armlite._tally import counted_copy
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, LimitError, require
-from armlite.graph import Folding, Graph
+from armlite.frozen.fields import Size
+from armlite.graph import Graph, Provisional
 from armlite.layers.checks import product, require_alike
-from armlite.tensor import Array, Size, Tensor, TensorInfo
+from armlite.sizes import RunSizes, Symbol, agree, hint, symbols_in
+from armlite.tensor import Array, Tensor, TensorInfo
 
 Runner = Callable[..., Arrays]
 
@@ -23,16 +27,26 @@ Runner = Callable[..., Arrays]
 _turns: ContextVar[Iterator[int] | None] = ContextVar("turns", default=None)
 
 
-class ControlFlow(Descriptor):
+class ControlFlow(Provisional):
     takes_unranked = True
 
     @property
     def bodies(self) -> tuple[Graph, ...]:
+        """The graphs that the layer holds, in the order of its fields."""
         return tuple(value for value in self.__dict__.values() if isinstance(value, Graph))
 
     @property
     def is_repeatable(self) -> bool:
         return all(layer.descriptor.is_repeatable for body in self.bodies for layer in body.layers)
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        found: set[Symbol] = set()
+        for body in self.bodies:
+            if body.tracer:
+                edges = (*(tensor.shape for tensor in (*body.sources, *body.results)), *body.guards)
+                found.update(symbols_in(edges), *(layer.symbols for layer in body.layers))
+        return found
 
     def with_bodies(self, change: Callable[[Graph], Graph]) -> Self:
         return self.replace(**{name: change(body) for name, body in self.__dict__.items() if isinstance(body, Graph)})
@@ -59,6 +73,7 @@ class Unsuited(Descriptor):
 
     @property
     def message(self) -> str:
+        """The text of the error to raise."""
         return f"the branch that was taken does not suit the shapes of the inputs: {self.problem}"
 
     def infer(self, inputs: Infos) -> Infos:
@@ -88,15 +103,32 @@ class If(ControlFlow):
             _require_accepts(body, inputs[1:])
         a, b = (body.results for body in self.bodies)
         require(len(a) == len(b), f"the branches give {len(a)} and {len(b)} outputs")
-        return [_either(one.info, other.info) for one, other in zip(a, b)]
+        return list(map(_either, _seen_outside(self.then_body), _seen_outside(self.else_body)))
 
     def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
         self.infer([tensor.info for tensor in inputs])
         flag, *operands = inputs
         if flag.value is not None:
             return graph.inline(self.then_body if flag.value.all() else self.else_body, operands)
+        if (results := self._taken_branch(graph, flag, operands)) is not None:
+            return results
+        return self.from_branches(*(partial(_fit, operands, graph, body) for body in self.bodies))
 
-        return self.from_branches(*(partial(_fit, operands, graph.folding, body) for body in self.bodies))
+    def _taken_branch(self, graph: Graph, flag: Tensor, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        """Where the caller picks the branch that a carried cache takes, each gets a plan, to grow it in place."""
+        place = next((n for n, each in enumerate(operands) if each.is_carried), None)
+        if place is None or not graph.tracer or flag not in graph.inputs.values() or not operands[place].info.is_open:
+            return None
+        is_read = any(self.then_body.sources[place] in layer.inputs for layer in self.then_body.layers)
+        is_then = graph.tracer.decided(graph, flag, is_read == bool(hint(operands[place].info.size)))
+        count = len(graph.layers)
+        try:
+            return graph.inline(self.then_body if is_then else self.else_body, operands)
+        except LimitError:
+            raise
+        except ArmliteError:  # which is an error only in a run that does take it
+            graph.truncate(count)
+            return None
 
     def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
         require(arrays[0].size == 1, f"the condition must be one bool, not {arrays[0].size}")
@@ -115,6 +147,7 @@ class While(ControlFlow):
 
     @property
     def carried(self) -> int:
+        """How many of the inputs the body gives new values for."""
         return len(self.body.outputs) - self.stacked
 
     def infer(self, inputs: Infos) -> Infos:
@@ -123,7 +156,7 @@ class While(ControlFlow):
         require(len(self.condition.outputs) == 1, "the condition must have one output")
         _require_flag(self.condition.results[0].info)
         require(self.carried >= 0, f"the body gives fewer than {self.stacked} values")
-        results = [tensor.info for tensor in self.body.results]
+        results = _seen_outside(self.body)
         updates, items = results[: self.carried], results[self.carried :]
         require(len(updates) <= len(inputs), f"the body gives {len(updates)} values for {len(inputs)} inputs")
         for body in self.bodies:
@@ -135,16 +168,14 @@ class While(ControlFlow):
         self.infer([tensor.info for tensor in inputs])
         count = self.carried
         carried = [tensor.info for tensor in inputs[:count]]
-        declared = [t.info for t in self.body.sources]
-        # Assume that shapes hold from turn to turn, and give that up for each value that proves otherwise.
+        # Assume that sizes hold from turn to turn, and give that up for each that proves otherwise.
         while True:
             known: list[TensorInfo | Tensor] = [*carried, *inputs[count:]]
             try:
-                fitted = self.with_bodies(partial(_fit, known, graph.folding))
+                fitted = self.with_bodies(partial(_fit, known, graph))
             except ArmliteError:
                 return self  # the body need not suit the starting values of a loop that never runs
-            results = fitted.body.results
-            widened = [info if info == new.info else loose for info, new, loose in zip(carried, results, declared)]
+            widened = list(map(_either, carried, _seen_outside(fitted.body)))
             if widened == carried:
                 return fitted
             carried = widened
@@ -152,11 +183,12 @@ class While(ControlFlow):
     def execute(self, runners: Sequence[Runner], arrays: Arrays) -> Arrays:
         condition, body = runners
         values, count = list(arrays), self.carried
-        stacks = [_Stack(tensor.info) for tensor in self.body.results[count:]]
+        stacks = [_Stack(RunSizes.current().of(info)) for info in _seen_outside(self.body)[count:]]
         turns = _turns.get() or itertools.count(1)
         outer = _turns.set(turns)
         try:
             while condition(*values)[0].all():
+                check_deadline()
                 limits.check("loop_iterations", next(turns), "the loop")
                 results = body(*values)
                 values[:count] = results[:count]
@@ -177,15 +209,34 @@ class _Stack:
     def push(self, item: Array) -> None:
         require(not self._items or item.shape == self._items[0].shape, "a stacked value changes shape between turns")
         limits.check("tensor_bytes", item.nbytes * (len(self._items) + 1), "a stacked output of the loop")
-        self._items.append(item.copy())
+        self._items.append(counted_copy(item))
 
     def whole(self) -> Array:
         empty = (0, *(size or 0 for size in self._info.shape))
         return np.stack(self._items) if self._items else np.empty(empty, self._info.dtype)
 
 
-def _fit(known: Sequence[TensorInfo | Tensor], folding: Folding, body: Graph) -> Graph:
-    return body.specialise(dict(zip(body.inputs, known)), folding)
+def inner_graphs(graph: Graph) -> Iterator[Graph]:
+    """The bodies of its layers, however deep."""
+    for layer in graph.layers:
+        for body in layer.descriptor.bodies if isinstance(layer.descriptor, ControlFlow) else ():
+            yield body
+            yield from inner_graphs(body)
+
+
+def _fit(known: Sequence[TensorInfo | Tensor], outer: Graph, body: Graph) -> Graph:
+    return body.specialise(dict(zip(body.inputs, known)), outer.folding, outer.tracer)
+
+
+def _seen_outside(body: Graph) -> list[TensorInfo]:
+    """The body's results, without the sizes that only the body knows."""
+    own = body.finds if body.tracer else set()
+    return [
+        tensor.info.with_shape([size if own.isdisjoint(symbols_in(size)) else None for size in tensor.shape])
+        if own and tensor.info.is_open
+        else tensor.info
+        for tensor in body.results
+    ]
 
 
 def _attempt(make: Callable[[], Graph]) -> Graph | ArmliteError:
@@ -205,13 +256,16 @@ def _or_unsuited(body: Graph | ArmliteError, other: Graph | ArmliteError) -> Gra
     graph = Graph()
     for name, tensor in other.inputs.items():
         graph.input(name, tensor.info)
-    failure = Unsuited(problem=str(body), results=tuple(tensor.info for tensor in other.results))
+    failure = Unsuited(problem=str(body), results=tuple(_seen_outside(other)))
+    graph.tracer = other.tracer
+    if any(tensor.info.is_open for tensor in other.sources):
+        graph.guards.add(-1)  # it may suit other sizes, so a run that takes it needs another plan
     graph.outputs = dict(zip(other.outputs, graph.apply_all(failure, name="branch")))
     return graph
 
 
 def _require_flag(info: TensorInfo) -> None:
-    if info.dtype != bool or product(info.shape) not in (None, 1):
+    if info.dtype != bool or not ((count := product(info.shape)) is None or agree(count, 1)):
         raise ArmliteError(f"the condition must be one bool, not {info}")
 
 
@@ -220,7 +274,7 @@ def _require_accepts(body: Graph, inputs: Infos) -> None:
     require(len(body.inputs) == len(inputs), f"a body takes {len(body.inputs)} inputs, not {len(inputs)}")
     for tensor, given in zip(body.sources, inputs):
         require_alike(tensor.info, given)
-        if given.ranked and not tensor.info.admits(given.shape):
+        if given.ranked and not tensor.unfound.admits(given.shape):
             raise ArmliteError(f"a body takes {tensor.info}, not {given}")
 
 

@@ -10,29 +10,33 @@ import numpy as np
 from armlite._limits import STEP_OPERATIONS, limits
 from armlite.descriptor import Infos
 from armlite.errors import require
-from armlite.layers.checks import common_size, require_rank
+from armlite.frozen.fields import Size
+from armlite.layers.checks import common_size, divides, is_empty, require_rank
 from armlite.layers.weighted import Weighted
-from armlite.layers.window import Positive, Sliding, Window
-from armlite.tensor import Array, Shape, Size, TensorInfo
+from armlite.layers.window import Positive, Sliding, Window, reach
+from armlite.sizes import at_least, greatest
+from armlite.tensor import Array, Shape, TensorInfo
 
 
 class Filtering(Weighted, Sliding):
     """The kernel is the inner axes of the weights."""
 
     def operations(self, inputs: Infos, outputs: Infos) -> int:
-        return max(self.macs(inputs, outputs), math.prod(inputs[1].sizes[1:-1]) * STEP_OPERATIONS)
+        return greatest(self.macs(inputs, outputs), math.prod(inputs[1].sizes[1:-1]) * STEP_OPERATIONS)
 
 
 class Convolution(Filtering):
     """Weights are `[outputs, *kernel, inputs / groups]`."""
 
     groups: Positive = 1
+    """Each group of outputs reads only its own group of inputs."""
 
     def output_shape(self, x: TensorInfo, weights: TensorInfo) -> Shape:
         _check_channels(x, weights, self.dimensions, self.groups)
         return (x.shape[0], *self.output_sizes(x.shape[1:-1], weights.shape[1:-1]), weights.shape[0])
 
     def window(self, inputs: Infos) -> Window:
+        """The sizes, steps and padding of the window, all as numbers."""
         return self.window_over(inputs[0].sizes[1:-1], inputs[1].sizes[1:-1])
 
     def accumulate(self, x: Array, weights: Array, inputs: Infos) -> Array:
@@ -70,10 +74,12 @@ class DepthwiseConv2d(Filtering):
         common_size(weights.shape[0], 1, "the first size of the weights and 1")
         given, made = x.shape[3], weights.shape[3]
         if given is not None and made is not None:
-            require(given and made and made % given == 0, f"{made} filters do not divide among {given} channels")
+            fits = not is_empty(given, made) and divides(given, made)
+            require(fits, f"{made} filters do not divide among {given} channels")
         return (x.shape[0], *self.output_sizes(x.shape[1:3], weights.shape[1:3]), made)
 
     def window(self, inputs: Infos) -> Window:
+        """The sizes, steps and padding of the window, all as numbers."""
         return self.window_over(inputs[0].sizes[1:3], inputs[1].sizes[1:3])
 
     def accumulate(self, x: Array, weights: Array, inputs: Infos) -> Array:
@@ -95,6 +101,7 @@ class TransposeConvolution(Filtering):
     """
 
     groups: Positive = 1
+    """Each group of outputs reads only its own group of inputs."""
     output_padding: tuple[Size, ...] = ()
 
     def output_shape(self, x: TensorInfo, weights: TensorInfo) -> Shape:
@@ -108,6 +115,7 @@ class TransposeConvolution(Filtering):
         return (x.shape[0], *sizes, weights.shape[0])
 
     def window(self, inputs: Infos) -> Window:
+        """The sizes, steps and padding of the window, all as numbers."""
         sizes, kernel = inputs[0].sizes[1:-1], inputs[1].sizes[1:-1]
         output, pads = zip(*(self._spread(axis, *pair) for axis, pair in enumerate(zip(sizes, kernel))))
         uncropped = math.prod(size + sum(pad) for size, pad in zip(output, pads))
@@ -118,7 +126,7 @@ class TransposeConvolution(Filtering):
         window = self.window(inputs)
         axes = list(zip(window.input, window.strides, window.dilations))
         kept = [slice(before, before + size) for (before, _), size in zip(window.pads, window.output)]
-        full = [max(n * s + (k - 1) * d, crop.stop) for (n, s, d), k, crop in zip(axes, window.kernel, kept)]
+        full = [max(window.reach(axis, window.input[axis]), crop.stop) for axis, crop in enumerate(kept)]
         shape = (len(x), *full, len(weights))
         limits.check("tensor_bytes", math.prod(size or 1 for size in shape) * x.itemsize, "the uncropped output")
         total = np.zeros(shape, x.dtype)
@@ -133,13 +141,13 @@ class TransposeConvolution(Filtering):
     def _spread(self, axis: int, size: int, kernel: int) -> tuple[int, tuple[int, int]]:
         stride, dilation = (steps[axis] for steps in self.steps())
         require(kernel > 0, "the kernel is empty")
-        full = (size - 1) * stride + (kernel - 1) * dilation + 1 + (self.output_padding or (0,) * 3)[axis]
+        full = reach(kernel, dilation, size, stride) + (self.output_padding or (0,) * 3)[axis]
         if self.padding in ("same", "same_lower"):
-            total = max(full - size * stride, 0)
+            total = greatest(full - size * stride, 0)
             before = total // 2 if self.padding == "same" else total - total // 2
             return size * stride, (before, total - before)
         before, after = (0, 0) if isinstance(self.padding, str) else self.padding[axis]
-        require(full > before + after, f"a padding of {before + after} leaves nothing of {full} outputs")
+        require(at_least(full, before + after + 1), f"a padding of {before + after} leaves nothing of {full} outputs")
         return full - before - after, (before, after)
 
 
@@ -155,9 +163,9 @@ def _check_channels(x: TensorInfo, weights: TensorInfo, dimensions: int, groups:
     require_rank(x, dimensions + 2)
     require_rank(weights, dimensions + 2, "the weights")
     made, each = weights.shape[0], weights.shape[-1]
-    require(made != 0 and each != 0, "the weights are empty")
+    require(not is_empty(made, each), "the weights are empty")
     common_size(x.shape[-1], each and each * groups, "the channels of the input and of the weights")
-    require(made is None or made % groups == 0, f"{made} filters do not divide into {groups} groups")
+    require(divides(groups, made), f"{made} filters do not divide into {groups} groups")
 
 
 def _grouped_product(x: Array, filters: Array, groups: int) -> Array:

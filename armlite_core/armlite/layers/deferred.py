@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import NotYetKnown
-from armlite.graph import Graph
+from armlite.graph import Graph, Provisional
 from armlite.tensor import Tensor, TensorInfo
 
 
@@ -26,7 +26,7 @@ class Operator(ABC):
         """Add the layers that compute it. May raise `NotYetKnown` at any point."""
 
 
-class Deferred(Descriptor):
+class Deferred(Provisional):
     """An operator that waits for its inputs' shapes or values."""
 
     arity = (0, None)
@@ -64,7 +64,9 @@ def lower_or_defer(
 
 def defer(graph: Graph, operator: Operator, inputs: Sequence[Tensor], results: Infos) -> Sequence[Tensor]:
     """Add an operator that has just been found to have to wait."""
-    folding, graph.folding = graph.folding, "none"  # or it would be tried a second time
+    folding = graph.folding
+    if not graph.tracer:  # only a tracer could make more of a second try
+        graph.folding = "none"
     try:
         return graph.apply_all(Deferred(operator=operator, results=tuple(results)), *inputs)
     finally:
@@ -74,9 +76,14 @@ def defer(graph: Graph, operator: Operator, inputs: Sequence[Tensor], results: I
 def _try_lowering(graph: Graph, operator: Operator, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
     if not all(tensor.info.ranked for tensor in inputs):
         return None
-    count = len(graph.layers)
-    try:
-        return operator.lower(graph, inputs)
-    except NotYetKnown:
-        graph.truncate(count)
-        return None
+    start = len(graph.layers)
+    while True:
+        count = len(graph.layers)
+        try:
+            return operator.lower(graph, inputs)
+        except NotYetKnown as lack:
+            graph.truncate(count)
+            if not (better := graph.tracer and graph.tracer.revealed(graph, inputs, lack)):
+                graph.truncate(start)
+                return None
+            inputs = better

@@ -6,16 +6,17 @@ import math
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
+from armlite._limits import STEP_OPERATIONS
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import Length, Within
 from armlite.layers import numerics
 from armlite.layers.checks import common_size, require_rank, require_real
 from armlite.layers.window import Positive
-from armlite.tensor import Array, Size, TensorInfo
+from armlite.tensor import Array, TensorInfo
 
-Finite = Annotated[float, Field(allow_inf_nan=False)]
+Finite = Annotated[float, Within(allow_inf_nan=False)]
 
 
 def overlaps(box: Array, others: Array) -> Array:
@@ -32,21 +33,22 @@ class NonMaxSuppression(Descriptor):
     It gives their int32 indices `[batch, classes, limit]`, best first and padded with -1, and their scores, padded
     with 0. A score must exceed `score_threshold`. Each pick removes the boxes that overlap it by more than
     `iou_threshold`, and with a `sigma` multiplies the other scores by `exp(-iou**2 / (2 * sigma))`. The two corners
-    of a box may be any opposite ones.
+    of a box may be any opposite ones. A third input, a float scalar, takes the place of `iou_threshold`.
     """
 
-    arity = (2, 2)
+    arity = (2, 3)
 
-    limit: Size
+    limit: Length
     iou_threshold: float
     score_threshold: float = -math.inf
     inclusive: bool = False
     """Remove a box whose overlap equals the threshold, too."""
-    sigma: Annotated[float, Field(ge=0)] = 0.0
+    sigma: Annotated[float, Within(ge=0)] = 0.0
 
     def infer(self, inputs: Infos) -> Infos:
-        boxes, scores = inputs
-        for info in inputs:
+        boxes, scores, *threshold = inputs
+        require(all(info.dtype.kind == "f" and not info.rank for info in threshold), "the threshold must be one float")
+        for info in (boxes, scores):
             require_rank(info, 3, "boxes and scores")
             require(info.dtype.kind == "f", f"boxes and scores must be float, not {info.dtype}")
         common_size(boxes.shape[2], 4, "the size of a box and 4")
@@ -54,7 +56,16 @@ class NonMaxSuppression(Descriptor):
         shape = (common_size(boxes.shape[0], scores.shape[0], "the batch sizes"), scores.shape[1], self.limit)
         return [TensorInfo(shape, np.int32), scores.with_shape(shape)]
 
+    def features(self, inputs: Infos) -> set[str]:
+        return {"threshold input"} if inputs[2:] else set()
+
+    def operations(self, inputs: Infos, outputs: Infos) -> int:
+        """Each class is a contest of its own. The picks depend on the data, and their worst case is far from usual."""
+        return math.prod(inputs[1].sizes[:2]) * 8 * STEP_OPERATIONS
+
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
+        if arrays[2:]:
+            return self.replace(iou_threshold=float(arrays[2])).evaluate(arrays[:2], inputs[:2], outputs)
         boxes, scores = map(numerics.to_real, arrays, inputs)
         corners = boxes[..., :2], boxes[..., 2:]
         boxes = np.concatenate([np.minimum(*corners), np.maximum(*corners)], axis=-1)
@@ -100,7 +111,7 @@ class DetectionPostProcess(Descriptor):
     """Suppress within each class, keeping this many of each. Left out, every anchor competes with its best class."""
     score_threshold: Finite
     """The least score that counts."""
-    iou_threshold: Annotated[float, Field(gt=0, le=1)]
+    iou_threshold: Annotated[float, Within(gt=0, le=1)]
     scales: tuple[Finite, Finite, Finite, Finite]
     """What the four encoded numbers are divided by."""
 
@@ -112,8 +123,9 @@ class DetectionPostProcess(Descriptor):
         for info in (encodings, scores):
             common_size(info.shape[1], anchors.shape[0], "the numbers of anchors")
         common_size(anchors.shape[1], 4, "the size of an anchor and 4")
-        require(encodings.shape[2] not in range(4), "a box needs four numbers")
-        require(scores.shape[2] in (None, self.classes, self.classes + 1), f"{scores} lacks {self.classes} classes")
+        numbers, kinds = encodings.shape[2], scores.shape[2]
+        require(numbers is None or numbers >= 4, "a box needs four numbers")
+        require(kinds is None or int(kinds) - self.classes in (0, 1), f"{scores} lacks {self.classes} classes")
         batch = common_size(encodings.shape[0], scores.shape[0], "the batch sizes")
         places = (batch, self.detections * self.classes_per_detection)
         return [TensorInfo(shape) for shape in ((*places, 4), places, places, (batch,))]

@@ -69,6 +69,7 @@ class Elementwise(Descriptor):
 
     op: BinaryOp
     clamp: Clamp = NO_CLAMP
+    """The least and the greatest real value of the result: a fused ReLU is `(0, inf)`."""
 
     def infer(self, inputs: Infos) -> Infos:
         a, b = inputs

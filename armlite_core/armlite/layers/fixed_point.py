@@ -47,6 +47,7 @@ def shift_right(x: Array, bits: Any) -> Array:
 
 
 def saturate(x: Array) -> Array:
+    """Clamp to the range of int16."""
     return np.asarray(np.clip(x, -ONE - 1, ONE))
 
 

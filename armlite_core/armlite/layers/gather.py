@@ -8,8 +8,9 @@ import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, NotYetKnown, require
+from armlite.frozen.fields import Size
 from armlite.layers.checks import axis_index, common_size, require_indices
-from armlite.tensor import Array, Size
+from armlite.tensor import Array
 
 
 def checked_indices(indices: Array, size: int) -> Array:

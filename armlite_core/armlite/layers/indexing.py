@@ -9,9 +9,11 @@ import numpy as np
 from armlite._limits import limits
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, require
+from armlite.frozen.fields import Length
 from armlite.layers.checks import axis_index, require_alike, require_indices, require_rank
 from armlite.layers.gather import checked_indices
-from armlite.tensor import Array, Size, TensorInfo
+from armlite.sizes import at_least
+from armlite.tensor import Array, TensorInfo
 
 
 def check_element_indices(x: TensorInfo, indices: TensorInfo, axis: int) -> None:
@@ -20,7 +22,7 @@ def check_element_indices(x: TensorInfo, indices: TensorInfo, axis: int) -> None
     require_rank(indices, x.rank, "the indices")
     axis = axis_index(axis, x.rank)
     for other, (size, count) in enumerate(zip(x.shape, indices.shape)):
-        if other != axis and size is not None and count is not None and count > size:
+        if other != axis and size is not None and count is not None and not at_least(size, count):
             raise ArmliteError(f"{indices} is larger than {x}")
 
 
@@ -55,7 +57,7 @@ class OneHot(Descriptor):
 
     arity = (3, 3)
 
-    depth: Size
+    depth: Length
     axis: int = -1
 
     def infer(self, inputs: Infos) -> Infos:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
-from armlite.errors import ArmliteError, require
+from armlite.errors import require
 from armlite.layers import numerics
 from armlite.layers.checks import broadcast, common_size, require_alike, require_rank
 from armlite.layers.weighted import Weighted
@@ -60,6 +60,7 @@ class MatMul(Descriptor):
 
     @staticmethod
     def multiplier(inputs: Infos, output: TensorInfo) -> Array:
+        """The float32 factor that requantises the integer sum."""
         return numerics.multiplier(inputs[0].scale * inputs[1].scale / output.scale)
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
@@ -78,48 +79,6 @@ class MatMul(Descriptor):
 
     def macs(self, inputs: Infos, outputs: Infos) -> int:
         return outputs[0].size * inputs[0].sizes[-2 if self.transpose_a else -1]
-
-
-class Attention(Descriptor):
-    """`softmax(scale * query @ key.T + mask) @ value` for each head.
-
-    Query, key, value and the output are `[batch, tokens, heads * size]`. The optional mask has rank 4 and
-    broadcasts to `[batch, heads, query tokens, key tokens]`.
-    """
-
-    arity = (3, 4)
-
-    heads: int
-    scale: float
-
-    def infer(self, inputs: Infos) -> Infos:
-        query, key, value, *mask = inputs
-        require_alike(*inputs)
-        require(query.dtype.kind == "f", f"the inputs must be float, not {query.dtype}")
-        for info in (query, key, value):
-            require_rank(info, 3, "query, key and value")
-            common_size(query.shape[0], info.shape[0], "the batch sizes")
-            require(self.heads > 0 and (info.shape[2] or 0) % self.heads == 0, "the width must divide into the heads")
-        common_size(query.shape[2], key.shape[2], "the widths of query and key")
-        scores = (query.shape[0], self.heads, query.shape[1], common_size(key.shape[1], value.shape[1], "token counts"))
-        for info in mask:
-            require_rank(info, 4, "the mask")
-            if any(size not in (None, 1, full) and full is not None for size, full in zip(info.shape, scores)):
-                raise ArmliteError(f"a mask of {info} does not broadcast to {scores}")
-        return [query.with_shape((*query.shape[:2], value.shape[2]))]
-
-    def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
-        query, key, value = (
-            numerics.to_real(array, info).reshape(*array.shape[:2], self.heads, array.shape[2] // self.heads)
-            for array, info in zip(arrays[:3], inputs)
-        )
-        scores = query.transpose(0, 2, 1, 3) @ key.transpose(0, 2, 3, 1) * self.scale + sum(arrays[3:])
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        mixed = weights / weights.sum(-1, keepdims=True) @ value.transpose(0, 2, 1, 3)
-        return [mixed.transpose(0, 2, 1, 3).reshape(outputs[0].sizes).astype(outputs[0].dtype)]
-
-    def macs(self, inputs: Infos, outputs: Infos) -> int:
-        return (inputs[0].size + outputs[0].size) * inputs[1].sizes[1]
 
 
 def _is_per_tensor(info: TensorInfo) -> bool:

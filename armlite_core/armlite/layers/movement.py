@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, require
-from armlite.graph import Graph
-from armlite.layers.checks import axis_index, broadcast, common_size, product, require_alike, require_rank
-from armlite.tensor import Array, Size, Tensor, TensorInfo
+from armlite.frozen.fields import OR_OPEN, Length, Position, Size, Within
+from armlite.layers.checks import (
+    axis_index,
+    broadcast,
+    common_size,
+    divides,
+    is_empty,
+    product,
+    require_alike,
+    require_rank,
+)
+from armlite.sizes import agree, at_least, greatest, least
+from armlite.tensor import Array, TensorInfo
 
-SizeOrRest = Annotated[int, Field(ge=-1)]
+SizeOrRest = Annotated[int, Within(ge=-1), OR_OPEN]
 
 
 class Reshape(Descriptor):
@@ -30,13 +39,17 @@ class Reshape(Descriptor):
         require(self.shape.count(-1) <= 1, f"only one size of {self.shape} may be -1")
         total = product(x.shape)
         fixed = product([size for size in self.shape if size != -1]) or 0
-        if total is not None and (not fixed or total % fixed if -1 in self.shape else total != fixed):
+        if total is not None and not _fills(total, fixed, -1 in self.shape):
             raise ArmliteError(f"cannot reshape {x.shape}, which holds {total} values, to {self.shape}")
         rest = None if total is None else total // (fixed or 1)
         return [x.with_shape(tuple(rest if size == -1 else size for size in self.shape))]
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         return [arrays[0].reshape(outputs[0].sizes)]
+
+
+def _fills(total: int, fixed: int, has_rest: bool) -> bool:
+    return fixed > 0 and divides(fixed, total) if has_rest else agree(total, fixed)
 
 
 class Transpose(Descriptor):
@@ -62,7 +75,7 @@ class Transpose(Descriptor):
 class Pad(Descriptor):
     """Adds `(before, after)` values on each axis. "reflect" mirrors without the edge value, "symmetric" with it."""
 
-    pads: tuple[tuple[Size, Size], ...]
+    pads: tuple[tuple[Length, Length], ...]
     mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant"
     value: int | float | None = None
     """The constant as it is stored. Left out, it is the zero point."""
@@ -71,7 +84,8 @@ class Pad(Descriptor):
         (x,) = inputs
         require_rank(x, len(self.pads))
         if self.mode != "constant":
-            require(all(size != 0 or pad == (0, 0) for size, pad in zip(x.shape, self.pads)), "an empty axis is padded")
+            padded = [size for size, pad in zip(x.shape, self.pads) if pad != (0, 0)]
+            require(not is_empty(*padded), "an empty axis is padded")
         if self.value is not None and x.dtype.kind in "iu":
             bounds = np.iinfo(x.dtype)
             require(bounds.min <= self.value <= bounds.max and self.value % 1 == 0, f"{self.value} is no {x.dtype}")
@@ -93,14 +107,15 @@ class Split(Descriptor):
     """Cuts along an axis, into a number of equal parts or into given sizes, of which one may be -1."""
 
     axis: int
-    parts: Annotated[int, Field(gt=0, le=1 << 16)] | Annotated[tuple[SizeOrRest, ...], Field(min_length=1)]
+    parts: Annotated[int, Within(gt=0, le=1 << 16)] | Annotated[tuple[SizeOrRest, ...], Within(min_length=1)]
 
     def sizes(self, total: int) -> list[int]:
+        """The size of each part, for an axis of this length."""
         if isinstance(self.parts, int):
-            require(total % self.parts == 0, f"{total} does not divide into {self.parts} equal parts")
+            require(divides(self.parts, total), f"{total} does not divide into {self.parts} equal parts")
             return [total // self.parts] * self.parts
         rest = total - sum(size for size in self.parts if size != -1)
-        fits = rest >= 0 and self.parts.count(-1) == 1 if -1 in self.parts else rest == 0
+        fits = at_least(rest, 0) and self.parts.count(-1) == 1 if -1 in self.parts else agree(rest, 0)
         require(fits, f"the sizes {self.parts} do not add up to {total}")
         return [rest if size == -1 else size for size in self.parts]
 
@@ -120,15 +135,33 @@ class Split(Descriptor):
 
 
 class Concat(Descriptor):
-    """Joins tensors of one type and quantisation along an axis."""
+    """Joins tensors of one type and quantisation along an axis.
+
+    The other sizes of a part that is empty along the axis need not match. That is the feature "misfit".
+    """
 
     arity = (1, None)
 
     axis: int
 
     def infer(self, inputs: Infos) -> Infos:
-        first = inputs[0]
         require_alike(*inputs)
+        axis = axis_index(self.axis, inputs[0].rank)
+        try:
+            return self._joined(inputs)
+        except ArmliteError:
+            if any(info.rank != inputs[0].rank for info in inputs):
+                raise
+            filled = [info for info in inputs if (size := info.shape[axis]) is None or not agree(size, 0)]
+            return self._joined(filled or inputs[:1])
+
+    def features(self, inputs: Infos) -> set[str]:
+        axis = axis_index(self.axis, inputs[0].rank)
+        differ = len({info.shape[:axis] + info.shape[axis + 1 :] for info in inputs}) > 1
+        return {"misfit"} if differ and any(info.shape[axis] == 0 for info in inputs) else set()
+
+    def _joined(self, inputs: Infos) -> Infos:
+        first = inputs[0]
         axis, shape = axis_index(self.axis, first.rank), list(first.shape)
         for other in inputs[1:]:
             require_rank(other, first.rank, "each input")
@@ -140,7 +173,28 @@ class Concat(Descriptor):
         return [first.with_shape(shape)]
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
-        return [np.concatenate(arrays, self.axis)]
+        return [np.concatenate([array for array in arrays if array.shape[self.axis]] or arrays[:1], self.axis)]
+
+
+class Cut(NamedTuple):
+    """The indices that a slice takes on one axis. The start means nothing if the length is 0."""
+
+    start: int
+    length: int
+    step: int
+
+
+def _cut(size: int, start: int | None, stop: int | None, step: int) -> Cut:
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+
+    def clipped(index: int) -> int:
+        if type(index) is int and abs(index) >= 1 << 62:  # what files write for "to the end"
+            return first if index < 0 else last
+        return greatest(index + size, first) if index < 0 else least(index, last)
+
+    near, far = (first, last) if step > 0 else (last, first)
+    start, stop = near if start is None else clipped(start), far if stop is None else clipped(stop)
+    return Cut(start, greatest(-((start - stop) // step), 0), step)
 
 
 class Slice(Descriptor):
@@ -148,7 +202,11 @@ class Slice(Descriptor):
 
     gives_views = True
 
-    slices: tuple[tuple[int | None, int | None, int], ...]
+    slices: tuple[tuple[Position | None, Position | None, int], ...]
+
+    def cuts(self, sizes: Sequence[int]) -> list[Cut]:
+        """What is taken on each axis, whose size may be open."""
+        return [_cut(size, *cut) for size, cut in zip(sizes, self.slices)]
 
     def ranges(self, sizes: Sequence[int]) -> list[range]:
         """The indices taken on each axis."""
@@ -159,7 +217,7 @@ class Slice(Descriptor):
         require_rank(x, len(self.slices))
         require(all(step for _, _, step in self.slices), "a step is zero")
         cuts = zip(x.shape, self.slices)
-        return [x.with_shape([None if size is None else len(range(size)[slice(*cut)]) for size, cut in cuts])]
+        return [x.with_shape([None if size is None else _cut(size, *cut).length for size, cut in cuts])]
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         return [arrays[0][tuple(slice(*cut) for cut in self.slices)]]
@@ -170,7 +228,7 @@ class Broadcast(Descriptor):
 
     gives_views = True
 
-    shape: tuple[Size, ...]
+    shape: tuple[Length, ...]
 
     def infer(self, inputs: Infos) -> Infos:
         return [inputs[0].with_shape(broadcast(inputs[0].shape, self.shape))]
@@ -182,7 +240,7 @@ class Broadcast(Descriptor):
 class Tile(Descriptor):
     """Repeats the whole input along each axis."""
 
-    repeats: tuple[Size, ...]
+    repeats: tuple[Length, ...]
 
     def infer(self, inputs: Infos) -> Infos:
         (x,) = inputs
@@ -191,18 +249,3 @@ class Tile(Descriptor):
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         return [np.tile(arrays[0], self.repeats)]
-
-
-class ShapeOf(Descriptor):
-    """The input's shape, as int64."""
-
-    def infer(self, inputs: Infos) -> Infos:
-        return [TensorInfo((inputs[0].rank,), np.int64)]
-
-    def simplify(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor] | Descriptor:
-        if len(inputs) == 1 and inputs[0].info.is_static:
-            return [graph.constant(np.array(inputs[0].shape, np.int64))]
-        return self
-
-    def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
-        return [np.array(arrays[0].shape, np.int64)]

@@ -6,13 +6,13 @@ import math
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import Size, Within
 from armlite.layers import numerics
 from armlite.layers.checks import axis_index, axis_indices, broadcast, require_real
-from armlite.tensor import Array, Size, TensorInfo
+from armlite.tensor import Array, TensorInfo
 
 
 class Softmax(Descriptor):
@@ -28,7 +28,7 @@ class Softmax(Descriptor):
     """`log(m) / z` as a polynomial in `z * z`, where `z` is `(m - 1) / (m + 1)`."""
 
     axis: int = -1
-    beta: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    beta: Annotated[float, Within(ge=0, allow_inf_nan=False)] = 1.0
     log: bool = False
 
     def infer(self, inputs: Infos) -> Infos:
@@ -41,10 +41,12 @@ class Softmax(Descriptor):
         return np.asarray(np.rint(np.exp(-np.arange(256) * source.scale * self.beta) * 2**23), np.int32)
 
     def slope(self, source: TensorInfo) -> Array:
+        """What one step of the input adds to the logarithm, in float32."""
         return numerics.multiplier(source.scale * self.beta)
 
     @staticmethod
     def multiplier(output: TensorInfo) -> Array:
+        """The float32 factor from a share of `2**62` to steps of the output."""
         return numerics.multiplier(2.0**-62 / output.scale)
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
@@ -66,6 +68,7 @@ class Softmax(Descriptor):
         return [numerics.from_real(weights / total, output)]
 
     def uses_table(self, source: TensorInfo, output: TensorInfo) -> bool:
+        """Whether the answer is defined by `table`, and not by float arithmetic."""
         return numerics.is_8bit(source) and (not self.log or numerics.is_8bit(output))
 
     def _by_table(self, x: Array, source: TensorInfo, output: TensorInfo) -> Array:
@@ -109,10 +112,15 @@ class Normalize(Descriptor):
         That rounds the squares to a grid on which their float64 sum is exact, and so the same in any order. The sum
         of up to 2**21 of the values themselves is exact already.
         """
-        if not (numerics.is_8bit(source) and numerics.is_8bit(output)):
+        if not (square := self.greatest_square(source, output)):
             return 0.0
         count = math.prod(source.sizes[axis] for axis in set(axis_indices(self.axes, source.rank)))
-        return 2.0 ** math.frexp(count * (256 * source.scale) ** 2)[1]
+        return 2.0 ** math.frexp(count * square)[1]
+
+    @staticmethod
+    def greatest_square(source: TensorInfo, output: TensorInfo) -> float:
+        """The bound on one square from which `rounder` is made, or 0 if there is no such rounding."""
+        return (256 * source.scale) ** 2 if numerics.is_8bit(source) and numerics.is_8bit(output) else 0.0
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         x, *affine = (numerics.to_real(array, info).astype(np.float64) for array, info in zip(arrays, inputs))

@@ -15,6 +15,7 @@ from armlite.layers import numerics
 from armlite.layers.checks import require_rank, require_real
 from armlite.layers.numerics import NO_CLAMP, Clamp
 from armlite.layers.window import Positive, Sliding, Window
+from armlite.sizes import greatest, least
 from armlite.tensor import Array, TensorInfo
 
 
@@ -32,6 +33,7 @@ class Pooling(Sliding):
     ceil_mode: bool = False
     """Keep a last window that hangs over the end of the padded input."""
     clamp: Clamp = NO_CLAMP
+    """The least and the greatest real value of the result: a fused ReLU is `(0, inf)`."""
 
     def infer(self, inputs: Infos) -> Infos:
         (x,) = inputs
@@ -43,11 +45,12 @@ class Pooling(Sliding):
         return [x.with_shape((x.shape[0], *self.output_sizes(x.shape[1:-1], self.kernel, self.ceil_mode), x.shape[-1]))]
 
     def window(self, inputs: Infos) -> Window:
+        """The sizes, steps and padding of the window, all as numbers."""
         return self.window_over(inputs[0].sizes[1:-1], self.kernel, self.ceil_mode)
 
     def operations(self, inputs: Infos, outputs: Infos) -> int:
         per_tap = outputs[0].size * 16  # a pass over memory is that much slower than a matrix product
-        return math.prod(self.kernel) * max(per_tap, STEP_OPERATIONS)
+        return math.prod(map(least, self.kernel, inputs[0].sizes[1:-1])) * greatest(per_tap, STEP_OPERATIONS)
 
     def counts(self, inputs: Infos) -> Array:
         """What an average divides by, for each spatial position of the output."""
@@ -66,15 +69,17 @@ class Pooling(Sliding):
         window = self.window(inputs)
         if self.op == "max":
             lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-            peak = functools.reduce(np.maximum, (seen for _, seen in window.taps(x, lowest)))
+            peak = _combine(np.maximum, window, x, lowest)
             if source.quantization:
                 return [numerics.rescale(peak, source, output, self.clamp)]
             return [numerics.clamped(peak, self.clamp)]
         if self.op == "average" and source.quantization:
-            total = _sum(window, numerics.centred(x, source))
+            total = _combine(np.add, window, numerics.centred(x, source), 0)
             return [numerics.requantize(total, self.multipliers(inputs, output)[..., None], output, self.clamp)]
         real = numerics.to_real(x, source).astype(np.float64)
-        mean = _sum(window, real if self.op == "average" else real * real) / self.counts(inputs)[..., None]
+        mean = (
+            _combine(np.add, window, real if self.op == "average" else real * real, 0) / self.counts(inputs)[..., None]
+        )
         return [numerics.from_real(mean if self.op == "average" else np.sqrt(mean), output, self.clamp)]
 
 
@@ -90,5 +95,10 @@ class Pool3d(Pooling):
     dimensions = 3
 
 
-def _sum(window: Window, x: Array) -> Array:
-    return functools.reduce(np.add, (seen for _, seen in window.taps(x, 0)))
+def _combine(function: np.ufunc, window: Window, x: Array, neutral: float) -> Array:
+    """Each window's values in one, an axis at a time. Those that shrink go first, to keep the steps small."""
+    for axis in sorted(range(len(window.input)), key=lambda axis: window.output[axis] > window.input[axis]):
+        pads = [(0, int(each == axis + 1)) for each in range(x.ndim)]
+        take = functools.partial(np.pad(x, pads, constant_values=neutral).take, axis=axis + 1)  # -1 reads the neutral
+        x = functools.reduce(function, map(take, window.positions(axis)))
+    return x

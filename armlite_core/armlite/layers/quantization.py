@@ -6,9 +6,10 @@ import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import DType
 from armlite.layers import numerics
 from armlite.layers.checks import require_real
-from armlite.tensor import DType, Quantization, TensorInfo
+from armlite.tensor import Quantization, Shape, TensorInfo
 
 
 class Quantize(Descriptor):
@@ -22,7 +23,7 @@ class Quantize(Descriptor):
     def infer(self, inputs: Infos) -> Infos:
         require_real(inputs[0])
         require(self.dtype.itemsize <= 4, f"cannot quantise to {self.dtype}")
-        return [TensorInfo(inputs[0].shape, self.dtype, self.quantization)]
+        return [_quantised(inputs[0].shape, self.dtype, self.quantization)]
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         if inputs[0].quantization and self.quantization.axis is None:
@@ -72,7 +73,13 @@ class Bitcast(Descriptor):
         (x,) = inputs
         require(x.dtype.itemsize == self.dtype.itemsize, f"{x.dtype} and {self.dtype} differ in size")
         require(self.dtype.kind != "b" or x.dtype.kind == "b", "not every byte is a valid bool")
-        return [TensorInfo(x.shape, self.dtype, self.quantization)]
+        return [_quantised(x.shape, self.dtype, self.quantization)]
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         return [arrays[0].view(self.dtype)]
+
+
+def _quantised(shape: Shape, dtype: DType, quantization: Quantization | None) -> TensorInfo:
+    """An axis with a scale for each index cannot stay open."""
+    scaled = quantization and quantization.axis
+    return TensorInfo([n and int(n) if axis == scaled else n for axis, n in enumerate(shape)], dtype, quantization)

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 import numpy as np
-from pydantic import Field
 
 from armlite._limits import STEP_OPERATIONS
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import ArmliteError, require
 from armlite.frozen import Frozen
+from armlite.frozen.fields import Within
 from armlite.layers import numerics
 from armlite.layers.checks import common_size, require_indices, require_rank
 from armlite.layers.recurrent_integer import IntegerLstm
 from armlite.layers.unary import Unary, UnaryOp
 from armlite.layers.weighted import quantize_dynamically
+from armlite.sizes import greatest
 from armlite.tensor import Array, Shape, TensorInfo
 
 Item = TypeVar("Item")
-Bound = Annotated[float, Field(gt=0)] | None
-Step = Callable[..., Sequence[Array]]
+Bound = Annotated[float, Within(gt=0)] | None
+Turn = Callable[..., Sequence[Array]]
 """From one time step of the input and the states to the new states."""
 
 
@@ -77,7 +78,7 @@ class Recurrent(Descriptor):
         rows = self.gates * units
         return {"recurrent": (rows, units), "bias": (rows,), "hidden": (batch, units), "lengths": (batch,)}
 
-    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Step:
+    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Turn:
         raise NotImplementedError
 
     def infer(self, inputs: Infos) -> Infos:
@@ -88,11 +89,11 @@ class Recurrent(Descriptor):
         require_rank(weights, 2, "the weights")
         require_rank(infos["recurrent"], 2, "the recurrent weights")
         common_size(x.shape[2], weights.shape[1], "the last sizes of the input and of the weights")
-        units, left_over = divmod(weights.sizes[0], self.gates)
-        require(weights.size and not left_over, f"weights of {weights} do not make {self.gates} gates")
+        units, left_over = divmod(int(weights.sizes[0]), self.gates)
+        require(weights.size > 0 and not left_over, f"weights of {weights} do not make {self.gates} gates")
         batch, width = x.shape[1 if self.time_major else 0], infos["recurrent"].sizes[1]
         shapes = self.shapes(units, width, batch)
-        require(width, "the hidden state is empty")
+        require(width > 0, "the hidden state is empty")
         for role, info in list(infos.items())[2:]:
             require(role in shapes, f"has no input called {role!r}")
             if not info.admits(shapes[role]):
@@ -133,7 +134,7 @@ class Recurrent(Descriptor):
 
     def operations(self, inputs: Infos, outputs: Infos) -> int:
         steps = inputs[0].sizes[0 if self.time_major else 1]
-        return max(self.macs(inputs, outputs), steps * 8 * self.gates * STEP_OPERATIONS)
+        return greatest(self.macs(inputs, outputs), steps * 8 * self.gates * STEP_OPERATIONS)
 
     def product(self, matrix: Array, info: TensorInfo) -> Callable[[Array], Array]:
         """The function `rows @ matrix.T`."""
@@ -156,18 +157,14 @@ def _bounded(x: Array, bound: float | None) -> Array:
     return x if bound is None else np.clip(x, -bound, bound)
 
 
-def _activation(op: Any) -> Any:
-    return Field(default_factory=lambda: Activation(op=op))
-
-
 class Rnn(Recurrent):
     """`hidden = activation(x @ weights.T + hidden @ recurrent.T + bias)`."""
 
     gates = 1
 
-    activation: Activation = _activation("tanh")
+    activation: Activation = Activation(op="tanh")
 
-    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Step:
+    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Turn:
         from_input, from_state = self.products(arrays, infos)
         return lambda x, h: [self.activation(_bounded(from_input(x) + arrays["bias"] + from_state(h), self.clip))]
 
@@ -181,14 +178,14 @@ class Gru(Recurrent):
 
     gates = 3
 
-    gate_activation: Activation = _activation("logistic")
-    activation: Activation = _activation("tanh")
+    gate_activation: Activation = Activation(op="logistic")
+    activation: Activation = Activation(op="tanh")
     linear_before_reset: bool = False
 
     def shapes(self, units: int, width: int | None, batch: int | None) -> dict[str, Shape]:
         return super().shapes(units, width, batch) | {"recurrent_bias": (3 * units,)}
 
-    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Step:
+    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Turn:
         from_input, from_state = self.products(arrays, infos)
 
         def recurrent(h: Array) -> list[Array]:
@@ -215,15 +212,15 @@ class Lstm(Recurrent):
     gates = 4
     roles = (*Recurrent.roles, "cell")
 
-    gate_activation: Activation = _activation("logistic")
-    activation: Activation = _activation("tanh")
+    gate_activation: Activation = Activation(op="logistic")
+    activation: Activation = Activation(op="tanh")
     """Of the cell gate."""
-    output_activation: Activation = _activation("tanh")
+    output_activation: Activation = Activation(op="tanh")
     coupled: Literal["input", "forget"] | None = None
     """The gate that is one minus the other of the two. Its own weights are ignored."""
     cell_clip: Bound = None
     projection_clip: Bound = None
-    norm_scales: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = ()
+    norm_scales: tuple[Annotated[float, Within(gt=0, allow_inf_nan=False)], ...] = ()
     """In integers, the scale of each gate before its normalisation."""
     unprojected: TensorInfo | None = None
     """In integers, the type and quantisation of the hidden values before any projection; by default the state's."""
@@ -244,10 +241,11 @@ class Lstm(Recurrent):
 
     @property
     def has_usual_activations(self) -> bool:
+        """Whether the gates use the logistic function, and the rest tanh."""
         ops = (self.gate_activation.op, self.activation.op, self.output_activation.op)
         return ops == ("logistic", "tanh", "tanh") and self.clip is None
 
-    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Step:
+    def stepper(self, arrays: dict[str, Array], infos: dict[str, TensorInfo]) -> Turn:
         if infos["x"].quantization:
             return IntegerLstm(self, infos).stepper(arrays)
         from_input, from_state = self.products(arrays, infos)

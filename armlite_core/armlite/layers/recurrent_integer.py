@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -11,9 +12,6 @@ from armlite.errors import ArmliteError, require
 from armlite.layers import fixed_point, numerics
 from armlite.layers.fixed_point import ONE, Multiplier, saturate, shift_right
 from armlite.tensor import Array, TensorInfo
-
-if TYPE_CHECKING:
-    from armlite.layers.recurrent import Lstm, Step
 
 GATE_BITS = 12
 """The bits of fraction that a gate has before its activation. After it there are 15."""
@@ -26,13 +24,35 @@ _TYPES = {
 }
 
 
+class LstmFields(Protocol):
+    """What the arithmetic reads of an `Lstm`."""
+
+    @property
+    def coupled(self) -> str | None: ...
+    @property
+    def cell_clip(self) -> float | None: ...
+    @property
+    def projection_clip(self) -> float | None: ...
+    @property
+    def norm_scales(self) -> tuple[float, ...]: ...
+    @property
+    def unprojected(self) -> TensorInfo | None: ...
+    @property
+    def has_usual_activations(self) -> bool: ...
+
+
 class IntegerLstm:
     """Gates and the cell are int16, and the cell's scale is a power of two. Weights are symmetric.
 
     The bias is in units of the input's scale times the weights', or with "norm" in 1/1024 of that input's scale.
+
+    It takes an `Lstm` and its `named` input infos. `from_input`, `from_state`, `to_hidden` and `to_projected` are the
+    `fixed_point.Multiplier`s of its products. `cell_bound`, `unprojected_bound` and `hidden_bound` are the least and
+    greatest stored values, `cell_bits` the cell's bits of fraction, `units` its width, and `unprojected` the info of
+    the hidden values before any projection.
     """
 
-    def __init__(self, layer: Lstm, infos: dict[str, TensorInfo]) -> None:
+    def __init__(self, layer: LstmFields, infos: dict[str, TensorInfo]) -> None:
         self.layer, self.infos = layer, infos
         self.units = infos["weights"].sizes[0] // 4
         self.cell_bits = _fraction_bits(infos["cell"])
@@ -51,7 +71,7 @@ class IntegerLstm:
         self.hidden_bound = _bound(layer.projection_clip, infos["hidden"])
 
     @staticmethod
-    def check(layer: Lstm, infos: dict[str, TensorInfo]) -> None:
+    def check(layer: LstmFields, infos: dict[str, TensorInfo]) -> None:
         for role, info in infos.items():
             zero_points = info.quantization.zero_point if info.quantization else (0,)
             scaled = role.endswith("bias") or (info.quantization and not info.quantization.axis)
@@ -65,7 +85,7 @@ class IntegerLstm:
         inner = layer.unprojected or infos["hidden"]
         require(inner.quantization and inner.dtype == infos["hidden"].dtype, f"the hidden values cannot be {inner}")
 
-    def stepper(self, arrays: dict[str, Array]) -> Step:
+    def stepper(self, arrays: dict[str, Array]) -> Callable[[Array, Array, Array], Sequence[Array]]:
         layer, logistic = self.layer, fixed_point.logistic_table()
         matrices = {role: arrays[role].T.astype(np.float64) for role in ("weights", "recurrent")}
         bias = 0 if "norm" in arrays else arrays["bias"]

@@ -10,9 +10,10 @@ import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import DType
 from armlite.layers import numerics
-from armlite.layers.checks import axis_index, axis_indices, require_rankable
-from armlite.tensor import Array, DType, Shape, TensorInfo
+from armlite.layers.checks import axis_index, axis_indices, is_empty, require_rankable
+from armlite.tensor import Array, Shape, TensorInfo
 
 _KINDS = {"any": "b", "all": "b", "max": "biuf", "min": "biuf"}
 
@@ -43,6 +44,7 @@ class Reduce(Descriptor):
         return math.prod(source.sizes[axis] for axis in axis_indices(self.axes, source.rank))
 
     def multiplier(self, source: TensorInfo, output: TensorInfo) -> Array:
+        """The float32 factor that requantises the integer sum, with the division of a mean in it."""
         return numerics.multiplier(source.scale / output.scale / ((self.op == "mean" and self.count(source)) or 1))
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
@@ -90,7 +92,7 @@ class ArgReduce(Descriptor):
         (x,) = inputs
         axis = axis_index(self.axis, x.rank)
         require_rankable(x, self.dtype)
-        require(x.shape[axis] != 0, "the axis is empty")
+        require(not is_empty(x.shape[axis]), "the axis is empty")
         return [TensorInfo(_without(x.shape, (axis,), self.keep_dims), self.dtype)]
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:

@@ -10,10 +10,14 @@ import numpy as np
 from armlite._limits import limits
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
-from armlite.layers.checks import common_size, require_alike, require_indices, require_rank
+from armlite.frozen.fields import Size
+from armlite.layers.checks import common_size, is_empty, require_alike, require_indices, require_rank
 from armlite.layers.gather import checked_indices
 from armlite.layers.window import Positive
-from armlite.tensor import Array, Size
+from armlite.tensor import Array
+
+_SAMPLE_OPERATIONS = 256
+"""What it counts for to work out where one sample lies."""
 
 
 class RoiAlign(Descriptor):
@@ -37,10 +41,16 @@ class RoiAlign(Descriptor):
         require_rank(x, 4)
         require_alike(x, boxes)
         require_indices(pictures)
-        require(x.dtype.kind == "f" and 0 not in x.shape[1:3], f"the pictures must be float and not empty, unlike {x}")
+        require(
+            x.dtype.kind == "f" and not is_empty(*x.shape[1:3]), f"the pictures must be float and not empty, unlike {x}"
+        )
         require(boxes.admits((None, 4)) and pictures.rank == 1, f"{boxes} and {pictures} are not boxes and pictures")
         count = common_size(boxes.shape[0], pictures.shape[0], "the numbers of boxes and of their pictures")
         return [x.with_shape((count, *self.size, x.shape[3]))]
+
+    def operations(self, inputs: Infos, outputs: Infos) -> int:
+        *cells, channels = outputs[0].sizes
+        return math.prod(cells) * self.samples**2 * (_SAMPLE_OPERATIONS + 4 * channels)
 
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         x, boxes, pictures = arrays

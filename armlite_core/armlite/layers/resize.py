@@ -5,16 +5,18 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field
 
 from armlite._limits import limits
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import Length, Within
 from armlite.layers import numerics
 from armlite.layers.checks import require_rank
-from armlite.tensor import Array, Size, TensorInfo
+from armlite.sizes import Dim, agree
+from armlite.tensor import Array, TensorInfo
 
 WEIGHT_BITS = 11
+"""The bits of fraction in the weights of a fixed-point `Resize`."""
 Coordinates = Literal[
     "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric", "asymmetric_centres"
 ]  # fmt: skip
@@ -35,13 +37,13 @@ class Resize(Descriptor):
     """
 
     op: Literal["nearest", "linear", "cubic"]
-    sizes: tuple[Size | None, ...]
-    scales: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)] | None, ...] = ()
+    sizes: tuple[Length | None, ...]
+    scales: tuple[Annotated[float, Within(gt=0, allow_inf_nan=False)] | None, ...] = ()
     """Output size over input size for the coordinates, where that is not simply the ratio of the sizes."""
     coordinates: Coordinates = "half_pixel"
     rounding: Rounding = "floor"
     """How "nearest" picks a source."""
-    cubic_a: Annotated[float, Field(ge=-100, le=100)] = -0.75
+    cubic_a: Annotated[float, Within(ge=-100, le=100)] = -0.75
     exclude_outside: bool = False
     antialias: bool = False
 
@@ -50,18 +52,23 @@ class Resize(Descriptor):
         require_rank(x, len(self.sizes))
         require(len(self.scales) in (0, x.rank), f"scales needs {x.rank} entries")
         require(self.op == "nearest" or x.dtype.kind in "iuf", f"cannot interpolate {x.dtype}")
-        require(all(old != 0 or not new for old, new in zip(x.shape, self.sizes)), "cannot enlarge an empty axis")
+        for old, new in zip(x.shape, self.sizes):
+            if old is not None and new and not (isinstance(old, Dim) and new % old == 0):
+                require(old > 0 or new < 1, "cannot enlarge an empty axis")
         return [x.with_shape([old if new is None else new for old, new in zip(x.shape, self.sizes)])]
 
     def moved_axes(self, source: TensorInfo) -> list[int]:
         """The axes on which the output is not simply the input."""
-        return [
-            axis
-            for axis, (old, new) in enumerate(zip(source.sizes, self.sizes))
-            if new is not None and (new != old or (self.scales and self.scales[axis] not in (None, 1.0)))
-        ]
+        scaled = [axis for axis, scale in enumerate(self.scales) if scale not in (None, 1.0)]
+        pairs = {axis: (old, new) for axis, (old, new) in enumerate(zip(source.sizes, self.sizes)) if new is not None}
+        moved = [axis for axis, (old, new) in pairs.items() if new != old or axis in scaled]
+        # As a rule, an open axis that turns out to keep its size may as well be resampled.
+        if self.coordinates == "asymmetric_centres" or (self.op == "linear" and len(moved) > 2):
+            return [axis for axis in moved if axis in scaled or not agree(*pairs[axis])]
+        return moved
 
     def is_fixed_point(self, source: TensorInfo) -> bool:
+        """Whether the answer is defined by `integer_taps`."""
         eight_bit = source.dtype.kind in "iu" and source.dtype.itemsize == 1
         return eight_bit and self.op == "linear" and not self.antialias and len(self.moved_axes(source)) <= 2
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import OR_OPEN, Within
+from armlite.layers.checks import is_empty
 from armlite.layers.window import Positive
 from armlite.tensor import TensorInfo
 
@@ -20,13 +21,14 @@ class Fft(Descriptor):
     the output or, for the `inverse`, in the input. The inverse divides by the lengths.
     """
 
-    lengths: Annotated[tuple[Positive, ...], Field(min_length=1)]
+    lengths: Annotated[tuple[Annotated[Positive, OR_OPEN], ...], Within(min_length=1)]
     real: bool = False
     inverse: bool = False
 
     def infer(self, inputs: Infos) -> Infos:
         (x,) = inputs
         require(x.rank >= len(self.lengths), f"{x} has fewer than {len(self.lengths)} axes")
+        require(not is_empty(*self.lengths), "a length is 0")
         halves = self.real and not self.inverse
         require(x.dtype.kind in ("f" if halves else "fc"), f"is not defined for {x.dtype}")
         spectrum = np.result_type(x.dtype, np.complex64)

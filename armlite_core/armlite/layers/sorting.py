@@ -8,8 +8,10 @@ import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import DType, Length
 from armlite.layers.checks import axis_index, require_rankable
-from armlite.tensor import DType, Size, TensorInfo
+from armlite.sizes import at_least
+from armlite.tensor import TensorInfo
 
 
 class TopK(Descriptor):
@@ -18,7 +20,7 @@ class TopK(Descriptor):
     Of equal values the earlier comes first. NaN is larger than any number.
     """
 
-    k: Size
+    k: Length
     axis: int = -1
     largest: bool = True
     dtype: DType = np.dtype(np.int64)
@@ -27,7 +29,7 @@ class TopK(Descriptor):
         (x,) = inputs
         axis = axis_index(self.axis, x.rank)
         require_rankable(x, self.dtype)
-        require((size := x.shape[axis]) is None or self.k <= size, f"cannot take {self.k} of {size} values")
+        require((size := x.shape[axis]) is None or at_least(size, self.k), f"cannot take {self.k} of {size} values")
         shape = (*x.shape[:axis], self.k, *x.shape[axis + 1 :])
         return [x.with_shape(shape), TensorInfo(shape, self.dtype)]
 
@@ -62,6 +64,8 @@ class Unique(Descriptor):
     def evaluate(self, arrays: Arrays, inputs: Infos, outputs: Infos) -> Arrays:
         (x,) = arrays
         keys, axis = (x, self.axis) if x.size and x.ndim > 1 else (x if x.size else np.zeros(x.shape[self.axis]), None)
+        if keys.dtype == np.float16:
+            keys = keys.astype(np.float32)  # NumPy would put slices with a NaN first
         _, first, which, counts = np.unique(keys, True, True, True, axis)
         order = np.arange(len(first)) if self.sort else np.argsort(first)
         indices = first[order], np.argsort(order)[which.ravel()], counts[order]

@@ -10,8 +10,9 @@ import numpy as np
 
 from armlite.descriptor import Arrays, Descriptor, Infos
 from armlite.errors import require
+from armlite.frozen.fields import DType
 from armlite.layers import numerics
-from armlite.tensor import Array, DType, TensorInfo
+from armlite.tensor import Array, TensorInfo
 
 UnaryOp = Literal[
     "clamp", "leaky_relu", "elu", "selu", "celu", "logistic", "hard_sigmoid", "hard_swish", "silu", "gelu", "gelu_tanh",

@@ -32,6 +32,7 @@ class Weighted(Descriptor):
     """The axis of the weights that runs along the output channels."""
 
     clamp: Clamp = NO_CLAMP
+    """The least and the greatest real value of the result: a fused ReLU is `(0, inf)`."""
     dynamic: Dynamic = "asymmetric"
     """A range for each row or picture of the batch, around zero or not; or one "tensor" range for them all."""
 
@@ -45,6 +46,17 @@ class Weighted(Descriptor):
     def range_axes(self, rank: int) -> tuple[int, ...]:
         """The axes of the input that share one dynamic range."""
         return tuple(range(1, rank))
+
+    def can_be_exact(self, weights: Array) -> bool:
+        """Whether float weights may give exact sums in any order, as 1, -2 and 1/4 do, or a single weight to a sum.
+
+        Such a layer counts or takes differences, and must not be rearranged as one with trained weights can be.
+        """
+        channels = np.moveaxis(weights, self.channel_axis, 0)
+        with np.errstate(invalid="ignore"):
+            if channels.size and np.count_nonzero(channels.flat[: min(channels[0].size, 4)] % 2.0**-8) > 1:
+                return False  # a whole channel of transposed weights would touch every page of them
+            return all(np.count_nonzero(channel % 2.0**-8) <= 1 for channel in channels)
 
     def infer(self, inputs: Infos) -> Infos:
         x, weights, *bias = inputs
@@ -69,7 +81,8 @@ class Weighted(Descriptor):
     def check_output(self, inputs: Infos, inferred: TensorInfo, declared: TensorInfo) -> None:
         if inputs[0].quantization and inputs[1].quantization and declared.quantization:
             require(declared.quantization.axis is None, "the output must have one scale, not one for each channel")
-            require(declared.dtype.itemsize <= 4, f"cannot give a quantised {declared.dtype} output")
+            if declared.dtype.itemsize > 4:
+                raise ArmliteError(f"cannot give a quantised {declared.dtype} output")
         else:
             super().check_output(inputs, inferred, declared)
 
@@ -105,6 +118,7 @@ class Weighted(Descriptor):
 
 
 def is_dynamic_range(inputs: Infos) -> bool:
+    """Whether a float32 input meets 8-bit weights."""
     return inputs[0].dtype == np.float32 and numerics.is_8bit(inputs[1])
 
 

@@ -9,15 +9,21 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
 
 from armlite._limits import limits
 from armlite.descriptor import Descriptor
 from armlite.errors import require
-from armlite.tensor import Array, Size
+from armlite.frozen.fields import Length, Within
+from armlite.sizes import at_least, greatest, least
+from armlite.tensor import Array
 
-Positive = Annotated[int, Field(gt=0, lt=1 << 31)]
-Padding = Literal["valid", "same", "same_lower"] | tuple[tuple[Size, Size], ...]
+Positive = Annotated[int, Within(gt=0, lt=1 << 31)]
+Padding = Literal["valid", "same", "same_lower"] | tuple[tuple[Length, Length], ...]
+
+
+def reach(kernel: int, dilation: int, count: int = 1, stride: int = 1) -> int:
+    """How many positions lie from the first tap to the last, over `count` neighbouring windows."""
+    return (count - 1) * stride + (kernel - 1) * dilation + 1
 
 
 @dataclass(frozen=True)
@@ -31,28 +37,50 @@ class Window:
     dilations: tuple[int, ...]
     pads: tuple[tuple[int, int], ...]
 
+    def reach(self, axis: int, count: int = 1) -> int:
+        """How many positions `count` neighbouring windows span along an axis, with any padding."""
+        return reach(self.kernel[axis], self.dilations[axis], count, self.strides[axis])
+
+    @property
+    def dwarfs_input(self) -> bool:
+        """Whether the kernel is so much larger than the input that visiting each tap would be mostly waste."""
+        taps = math.prod(self.kernel)
+        return taps > 4096 and taps > 16 * math.prod(map(least, self.kernel, self.input))
+
     def taps(self, x: Array, fill: Any) -> Iterator[tuple[tuple[int, ...], Array]]:
         """Each position in the kernel, with the input value that every output sees there."""
-        spans = [(o - 1) * s + (k - 1) * d + 1 for o, s, k, d in self._axes()]
+        spans = [self.reach(axis, count) for axis, count in enumerate(self.output)]
         pads = [(before, max(span - before - size, 0)) for span, (before, _), size in zip(spans, self.pads, self.input)]
         shape = [len(x), *(size + sum(pad) for size, pad in zip(self.input, pads)), x.shape[-1]]
         limits.check("tensor_bytes", math.prod(size or 1 for size in shape) * x.itemsize, "the padded input")
         padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
         for tap in itertools.product(*map(range, self.kernel)):
-            region = [slice(t * d, t * d + o * s, s) for t, (o, s, _, d) in zip(tap, self._axes())]
+            region = [
+                slice(t * d, t * d + o * s, s) for t, o, s, d in zip(tap, self.output, self.strides, self.dilations)
+            ]
             yield tap, padded[(slice(None), *region)]
 
     def coverage(self, axis: int, padding_counts: bool = False) -> Array:
         """For each output position along an axis, how many of its taps fall on the input."""
+        return self._inside(axis, padding_counts)[1]
+
+    def positions(self, axis: int) -> Iterator[Array]:
+        """Along an axis, the first input position in each window, then the second and so on; -1 where there is none.
+
+        Padding is skipped, so a window far larger than the input takes no more steps than the input is long.
+        """
+        first, counts = self._inside(axis)
+        for step in range(counts.max(initial=1)):
+            yield np.where(step < counts, first + step * self.dilations[axis], -1)
+
+    def _inside(self, axis: int, padding_counts: bool = False) -> tuple[Array, Array]:
+        """For each window, the position of its first tap on the input, and how many are on it."""
         before, after = self.pads[axis]
         low, high = (-before, self.input[axis] + after) if padding_counts else (0, self.input[axis])
         starts = np.arange(self.output[axis]) * self.strides[axis] - before
         dilation = self.dilations[axis]
         first, last = (np.clip(-((starts - edge) // dilation), 0, self.kernel[axis]) for edge in (low, high))
-        return np.asarray(last - first)
-
-    def _axes(self) -> Iterator[tuple[int, int, int, int]]:
-        return zip(self.output, self.strides, self.kernel, self.dilations)
+        return starts + first * dilation, last - first
 
 
 class Sliding(Descriptor):
@@ -64,6 +92,7 @@ class Sliding(Descriptor):
     """Left empty, 1 on each axis; `dilations` likewise."""
     dilations: tuple[Positive, ...] = ()
     padding: Padding = "valid"
+    """A rule, or `(before, after)` for each spatial axis. `window` gives the numbers."""
 
     def steps(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The strides and the dilations, one for each spatial axis."""
@@ -81,18 +110,18 @@ class Sliding(Descriptor):
         """The output size and the padding along one spatial axis."""
         stride, dilation = (steps[axis] for steps in self.steps())
         require(kernel > 0, "the kernel is empty")
-        reach = (kernel - 1) * dilation + 1
+        span = reach(kernel, dilation)
         if self.padding in ("same", "same_lower"):
             output = -(-size // stride)
-            total = max((output - 1) * stride + reach - size, 0)
+            total = greatest(reach(kernel, dilation, output, stride) - size, 0)
             before = total // 2 if self.padding == "same" else total - total // 2
             return output, (before, total - before)
         before, after = (0, 0) if isinstance(self.padding, str) else self.padding[axis]
-        room = size + before + after - reach
+        room = size + before + after - span
         output = (-(-room // stride) if ceil else room // stride) + 1
-        if ceil and (output - 1) * stride >= size + before:
-            output -= 1  # a window must start on the input or the padding before it
-        require(output > 0, f"a window of {reach} does not fit a padded size of {size + before + after}")
+        if ceil:  # a window must start on the input or the padding before it
+            output = greatest(output - 1, least(output, -(-(size + before) // stride)))
+        require(at_least(output, 1), f"a window of {span} does not fit a padded size of {size + before + after}")
         return output, (before, after)
 
     def output_sizes(

@@ -14,11 +14,12 @@ from armlite.importers.tflite.tensors import StoredTensor
 _HANDLES = ("resource", "variant")
 
 
-def tensor_details(stored: StoredTensor, shape: Sequence[int]) -> dict[str, Any]:
+def tensor_details(stored: StoredTensor, shape: Sequence[int], compress: bool) -> dict[str, Any]:
     table = stored.table
     quantization = table["quantization"]
     scales = quantization["scale"].astype(np.float32)
     zero_points = quantization["zero_point"].astype(np.int32)
+    shown = zero_points[:1] if compress and len(set(zero_points)) == 1 else zero_points
     return {
         "name": table["name"],
         "index": stored.index,
@@ -28,7 +29,7 @@ def tensor_details(stored: StoredTensor, shape: Sequence[int]) -> dict[str, Any]
         "quantization": (float(scales[0]), int(zero_points[0])) if len(scales) == len(zero_points) == 1 else (0.0, 0),
         "quantization_parameters": {
             "scales": scales,
-            "zero_points": zero_points if scales.size else zero_points[:0],
+            "zero_points": shown if scales.size else zero_points[:0],
             "quantized_dimension": quantization["quantized_dimension"] if scales.size else 0,
             "block_size": 0,
         },

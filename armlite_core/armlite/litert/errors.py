@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from armlite.errors import ArmliteError
+from armlite.errors import ArmliteError, needs_memory
 
 
 class BadValue(ArmliteError, ValueError):
@@ -19,6 +19,7 @@ class CannotRun(ArmliteError, RuntimeError):
 @contextlib.contextmanager
 def reported_as(kind: type[ArmliteError]) -> Iterator[None]:
     try:
-        yield
+        with needs_memory("prepare the model"):
+            yield
     except ArmliteError as error:
         raise kind(str(error)) from None

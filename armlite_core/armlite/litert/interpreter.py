@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from armlite.importers import read_model
+from armlite.importers import head_of, open_model, whole
 from armlite.importers.recognition import file_format, foreign_file
-from armlite.importers.tflite.file import ModelFile, Signature
+from armlite.importers.tflite.file import ABSENT, ModelFile, Signature
 from armlite.importers.tflite.survey import Survey, bodies
 from armlite.litert.errors import BadValue, CannotRun, reported_as
 from armlite.litert.session import Session
@@ -33,6 +33,13 @@ class OpResolverType(enum.Enum):
     BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
 
 
+class Delegate:
+    """For annotations and `isinstance`. None can be made, as with LiteRT where a delegate's library is absent."""
+
+    def __init__(self, library: str, options: Mapping[str, Any] | None = None) -> None:
+        load_delegate(library, options)
+
+
 def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoReturn:
     """Raises the `ValueError` on which scripts fall back to the CPU."""
     raise BadValue(f"Failed to load delegate from {library}: {_NO_DELEGATES}")
@@ -41,8 +48,8 @@ def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoR
 class Interpreter:
     """Runs a TFLite or Circle model through LiteRT's interface. As with LiteRT's, use it from one thread at a time.
 
-    `backends` and `options` are armlite's own, and mean what they do in `armlite.optimize`. LiteRT's other
-    `experimental_` arguments tune its delegates, and are ignored.
+    `backends` and `options` are armlite's own, and mean what they do in `armlite.optimize`. The `experimental_`
+    arguments that tune LiteRT's delegates are ignored.
     """
 
     def __init__(
@@ -53,6 +60,11 @@ class Interpreter:
         num_threads: int | None = None,
         experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
         experimental_preserve_all_tensors: bool = False,
+        experimental_disable_delegate_clustering: bool = False,
+        experimental_default_delegate_latest_features: bool = False,
+        experimental_compress_quantization_zero_points: bool = False,
+        experimental_disable_delegate_node_fusion: bool = False,
+        experimental_force_delegate_node_profiling: bool = False,
         *,
         backends: str | Sequence[str] | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
@@ -71,14 +83,14 @@ class Interpreter:
             backends = "ref"
         self._optimize = partial(optimize, backends=backends, threads=num_threads, options=options)
         self._keep_all = experimental_preserve_all_tensors
+        self.experimental_compress_quantization_zero_points = experimental_compress_quantization_zero_points
         self._sessions: dict[int, Session] = {}
         self._invoked: set[int] = set()
-        with reported_as(BadValue):
-            data, path = read_model(source)
-            if (found := file_format(data)) != "tflite":
-                what = "is an ONNX model; open it with armlite.load" if found == "onnx" else foreign_file(data)
+        with reported_as(BadValue), open_model(source) as (data, path):
+            if (found := file_format(head := head_of(data))) != "tflite":
+                what = "is an ONNX model; open it with armlite.load" if found == "onnx" else foreign_file(head)
                 raise BadValue(f"{repr(str(path)) if path else 'model_content'} {what}")
-            self._file = ModelFile(data)
+            self._file = ModelFile(whole(data))
             self._main = self._session(0)
             self._input_indices = self._main.subgraph.inputs
             self._output_indices = self._main.subgraph.outputs
@@ -107,7 +119,7 @@ class Interpreter:
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
         """A copy of a tensor's value."""
-        return self._session(subgraph_index).buffer(tensor_index).copy()
+        return self._session(subgraph_index).copy(tensor_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor's current buffer, which for an input is there to be written to."""
@@ -135,11 +147,46 @@ class Interpreter:
             signature = self._file.signature(signature_key)
         return SignatureRunner(signature, self._session(signature.subgraph), self._invoke)
 
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        return {
+            key: {"inputs": dict(sorted(signature.inputs.items())), "outputs": dict(sorted(signature.outputs.items()))}
+            for key, signature in self._file.signatures.items()
+        }
+
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> Details:
+        return self._session(subgraph_index).details(tensor_index)
+
+    def _get_ops_details(self) -> list[Details]:
+        """The operators of the file's first subgraph, whatever they are fused into. Model analysers call this."""
+        with reported_as(BadValue):
+            return [self._get_op_details(index) for index in range(len(self._main.subgraph.operators))]
+
+    def _get_op_details(self, op_index: int) -> Details:
+        with reported_as(BadValue):
+            operators = self._main.subgraph.operators
+        if not 0 <= op_index < len(operators):
+            raise BadValue(f"there is no operator {op_index}; the model has {len(operators)}")
+        operator = operators[op_index]
+        operands, results = (
+            [self._main.details(index)["dtype"] for index in indices if index != ABSENT]
+            for indices in (operator.inputs, operator.outputs)
+        )
+        return {
+            "index": int(op_index),
+            "op_name": operator.kind,
+            "inputs": np.array(operator.inputs, np.int32),
+            "outputs": np.array(operator.outputs, np.int32),
+            "operand_types": operands,
+            "result_types": results,
+        }
+
     def _session(self, index: int) -> Session:
         if index not in self._sessions:
             if not 0 <= index < self.num_subgraphs():
                 raise BadValue(f"there is no subgraph {index}; the model has {self.num_subgraphs()}")
-            self._sessions[index] = Session(self._file, index, self._optimize, self._keep_all)
+            self._sessions[index] = Session(
+                self._file, index, self._optimize, self._keep_all, self.experimental_compress_quantization_zero_points
+            )
         return self._sessions[index]
 
     def _invoke(self, session: Session) -> None:
@@ -169,6 +216,18 @@ class Interpreter:
         return names
 
 
+class InterpreterWithCustomOps(Interpreter):
+    """Runs the custom operators that armlite or a plugin imports, as `Interpreter` does."""
+
+    def __init__(self, custom_op_registerers: Sequence[object] | None = None, **arguments: Any) -> None:
+        if custom_op_registerers:  # one may replace a built-in kernel, so to ignore it could change a result
+            raise BadValue(
+                "armlite cannot run the native kernels of custom_op_registerers; leave them out, "
+                "and install a plugin that imports any operator that it then names as missing"
+            )
+        super().__init__(**arguments)
+
+
 class SignatureRunner:
     """Call it with the signature's inputs by name. It follows their shapes, and gives the outputs by name."""
 
@@ -187,7 +246,7 @@ class SignatureRunner:
         for name, index in self._inputs.items():
             session.set(index, inputs[name])
         self._invoke(session)
-        return {name: session.buffer(index).copy() for name, index in self._outputs.items()}
+        return {name: session.copy(index) for name, index in self._outputs.items()}
 
     def get_input_details(self) -> dict[str, Details]:
         return {name: self._session.details(index) for name, index in self._inputs.items()}

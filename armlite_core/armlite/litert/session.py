@@ -3,31 +3,51 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from armlite.errors import ArmliteError
+from armlite.errors import ArmliteError, OutOfMemory
 from armlite.graph import Graph
-from armlite.importers.tflite import import_tflite
+from armlite.importers.tflite import build_network
 from armlite.importers.tflite.file import ModelFile
 from armlite.importers.tflite.tensors import StoredTensor
+from armlite.importers.tflite.variables import Variable
 from armlite.litert.details import tensor_details
 from armlite.litert.errors import BadValue, CannotRun, reported_as
+from armlite.planning.plan import check_sizes
 from armlite.runtime.model import Model
-from armlite.runtime.plan import check_sizes
-from armlite.tensor import Array, Tensor
+from armlite.tensor import Array, Shape, Tensor
 
 Sizes = tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class _Built:
+    forced: dict[str, Shape]
+    """The input shapes that the file does not allow for, with `None` for a size that has changed again."""
+    network: Graph
+    variables: list[Variable]
+    model: Model
+
+    def resources(self) -> dict[Variable, Array]:
+        """The memory of each resource variable."""
+        return {v: buffer for v, buffer in zip(self.variables, self.model._state_buffers()) if v.is_resource}
+
+
 class Session:
-    def __init__(self, file: ModelFile, index: int, optimize: Callable[[Graph], Model], keep_all: bool) -> None:
+    def __init__(
+        self, file: ModelFile, index: int, optimize: Callable[[Graph], Model], keep_all: bool, compress: bool
+    ) -> None:
         self.subgraph = file.subgraph(index)
         self._optimize = optimize
         self._keep_all = keep_all
+        self._compress = compress
+        """Whether details give equal zero points as one."""
         self._signature = next((key for key, one in file.signatures.items() if one.subgraph == index), None)
         self._requested: dict[int, Sizes] = {}
         """The inputs that were resized."""
@@ -36,12 +56,12 @@ class Session:
         self._inputs: list[Array] = []
         self._outputs: list[int] = []
         self._ready = False
-        self._built: tuple[dict[str, Sizes], Graph, Model] | None = None
+        self._built: _Built | None = None
 
     def details(self, index: Any) -> dict[str, Any]:
         stored = self._stored(index)
         with reported_as(BadValue):
-            return tensor_details(stored, self._shape(stored.index))
+            return tensor_details(stored, self._shape(stored.index), self._compress)
 
     def resize(self, index: Any, shape: Any, strict: bool = False) -> None:
         stored = self._stored(index)
@@ -59,14 +79,14 @@ class Session:
         if self._ready:
             return
         with reported_as(CannotRun):
-            shapes = {name: self._shape(index) for name, index in zip(self._as_saved.inputs, self.subgraph.inputs)}
+            shapes = {name: self._shape(index) for name, index in zip(self._as_saved[0].inputs, self.subgraph.inputs)}
             network = self._build(shapes)
             sized = network.specialise({name: t.info.with_shape(shapes[name]) for name, t in network.inputs.items()})
             check_sizes(sized)
-        self._allocated = {t.index: t.info.sizes for t in _made(sized) if t.index is not None and t.info.is_static}
-        outputs = dict(zip(self._outputs, sized.outputs.values()))
-        self._values = {i: _zeros(tensor) for i, tensor in outputs.items() if i in self.subgraph.outputs}
-        self._inputs = [_zeros(tensor) for tensor in sized.inputs.values()]
+            self._allocated = {t.index: t.info.sizes for t in _made(sized) if t.index is not None and t.info.is_static}
+            outputs = dict(zip(self._outputs, sized.outputs.values()))
+            self._values = {i: _zeros(tensor) for i, tensor in outputs.items() if i in self.subgraph.outputs}
+            self._inputs = [_zeros(tensor) for tensor in sized.inputs.values()]
         self._values.update(zip(self.subgraph.inputs, self._inputs))
         self._ready = True
 
@@ -98,11 +118,17 @@ class Session:
             remedy = "call invoke() first" if stored.index in self._outputs else "the importer has merged it away"
         raise BadValue(f"tensor {stored.name!r} is inside the network, and its value is not kept; {remedy}")
 
+    def copy(self, index: Any) -> Array:
+        try:
+            return self.buffer(index).copy()
+        except MemoryError:
+            raise OutOfMemory.trying_to("copy a tensor") from None
+
     def invoke(self) -> None:
         if not self._ready or not self._built:
             raise CannotRun("the model is not ready; call allocate_tensors() before invoke(), and after any resize")
         try:
-            results = self._built[2].run(*self._inputs)
+            results = self._built.model.run(*self._inputs)
         except ArmliteError as error:
             raise CannotRun(str(error)) from None
         self._values.update(zip(self._outputs, results.values()))
@@ -110,28 +136,49 @@ class Session:
 
     def reset(self) -> None:
         if self._built:
-            self._built[2].reset_state()
+            self._built.model.reset_state()
 
     @cached_property
-    def _as_saved(self) -> Graph:
+    def _as_saved(self) -> tuple[Graph, list[Variable]]:
         return self._import({})
 
-    def _import(self, shapes: dict[str, Sizes]) -> Graph:
-        return import_tflite(self.subgraph.file.data, shapes, self._signature if self.subgraph.index else None)
+    def _import(self, shapes: Mapping[str, Shape]) -> tuple[Graph, list[Variable]]:
+        return build_network(self.subgraph.file, shapes, self._signature if self.subgraph.index else None)
 
     def _build(self, shapes: dict[str, Sizes]) -> Graph:
-        """One model serves every shape that the file allows. Any other needs the file imported afresh."""
-        saved = self._as_saved
-        forced = {name: shape for name, shape in shapes.items() if not saved.inputs[name].info.admits(shape)}
-        if not self._built or self._built[0] != forced:
-            network = self._import(forced) if forced else saved.with_layers(saved.layers)
-            outputs = dict(zip(self.subgraph.outputs, network.outputs.values()))
-            if self._keep_all:
-                outputs |= {tensor.index: tensor for tensor in _made(network) if tensor.index is not None}
-            network.outputs = {str(index): tensor for index, tensor in outputs.items()}
-            self._built = (forced, network, self._optimize(network))
-            self._outputs = list(outputs)
-        return self._built[1]
+        """One model serves every shape that the file allows. Any other needs the file imported afresh.
+
+        Either way, as in LiteRT, resource variables keep their values and all other state starts again.
+        """
+        kept = {v: buffer.copy() for v, buffer in self._built.resources().items()} if self._built else {}
+        if not self._built or not _admits(self._built.network, shapes):
+            self._built = self._rebuilt(shapes)
+        self.reset()
+        for variable, buffer in self._built.resources().items():
+            if variable in kept and kept[variable].shape == buffer.shape:
+                buffer[...] = kept[variable]
+        return self._built.network
+
+    def _rebuilt(self, shapes: dict[str, Sizes]) -> _Built:
+        """A program that resizes twice will do so again, so the sizes that it has changed are then left open."""
+        saved = self._as_saved[0].inputs
+        forced: dict[str, Shape] = {name: shape for name, shape in shapes.items() if not saved[name].info.admits(shape)}
+        if self._built and self._built.forced:
+            earlier = self._built.network.inputs
+            with suppress(ArmliteError):  # some models need every size, as for a variable
+                return self._compiled({name: _either(earlier[name].shape, shape) for name, shape in shapes.items()})
+        return self._compiled(forced)
+
+    def _compiled(self, forced: dict[str, Shape]) -> _Built:
+        network, variables = self._import(forced) if forced else self._as_saved
+        network = network.with_layers(network.layers)
+        outputs = dict(zip(self.subgraph.outputs, network.outputs.values()))
+        if self._keep_all:
+            outputs |= {tensor.index: tensor for tensor in _made(network) if tensor.index is not None}
+        network.outputs = {str(index): tensor for index, tensor in outputs.items()}
+        built = _Built(forced, network, variables, self._optimize(network))
+        self._outputs = list(outputs)
+        return built
 
     def _shape(self, index: int) -> Sizes:
         if index in self._requested:
@@ -152,6 +199,14 @@ def _whole(index: Any) -> int:
         return operator.index(index)
     except TypeError:
         raise BadValue(f"a tensor is named by the 'index' in its details, not by {index!r:.60}") from None
+
+
+def _admits(network: Graph, shapes: dict[str, Sizes]) -> bool:
+    return all(tensor.info.admits(shapes[name]) for name, tensor in network.inputs.items())
+
+
+def _either(old: Shape, new: Sizes) -> Shape:
+    return tuple(a if a == b else None for a, b in zip(old, new)) if len(old) == len(new) else new
 
 
 def _made(graph: Graph) -> Sequence[Tensor]:

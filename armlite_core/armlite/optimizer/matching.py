@@ -16,6 +16,7 @@ from armlite.optimizer.rewriter import Rewriter
 from armlite.tensor import Array, Tensor
 
 _LONGEST_CHAIN = 6
+_LARGEST_FACTOR = 1e12
 
 
 class Affine(NamedTuple):
@@ -26,7 +27,7 @@ class Affine(NamedTuple):
     offset: float = 0.0
 
 
-class Step(NamedTuple):
+class ConstantStep(NamedTuple):
     """`scale * x + offset` for constants that broadcast to `x`. `None` is no scale, or no offset."""
 
     x: Tensor
@@ -37,6 +38,11 @@ class Step(NamedTuple):
 def near(value: float, wanted: float) -> bool:
     """Whether a constant is the wanted one, as nearly as a few float32 roundings leave it."""
     return math.isclose(value, wanted, rel_tol=1e-6)
+
+
+def is_modest(factor: float) -> bool:
+    """Whether a factor can change places. One beyond this could overflow or vanish where the model's does not."""
+    return 1 / _LARGEST_FACTOR <= abs(factor) <= _LARGEST_FACTOR
 
 
 def is_float(tensor: Tensor) -> bool:
@@ -86,10 +92,10 @@ def either_way(pair: tuple[Tensor, ...] | None) -> list[tuple[Tensor, Tensor]]:
     return [(pair[0], pair[1]), (pair[1], pair[0])] if pair else []
 
 
-def constant_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Step | None:
+def constant_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> ConstantStep | None:
     """A float32 layer that scales or shifts by one finite number, or by one for each index of an axis.
 
-    The layer's clamp is left for the caller to see to.
+    The largest scale is modest. The layer's clamp is left for the caller to see to.
     """
     if op.op not in ("add", "sub", "mul", "div") or not is_float(layer.outputs[0]):
         return None
@@ -102,11 +108,14 @@ def constant_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Step | N
     value = real_value(rewriter, other)
     if value is None or not np.isfinite(value).all():
         return None
-    if op.op == "div":
-        return Step(x, 1 / value.astype(np.float64), None) if x is a and np.abs(value).min() > 1e-30 else None
+    if op.op == "add":
+        return ConstantStep(x, None, value)
     if op.op == "sub":
-        return Step(x, None, -value) if x is a else Step(x, np.array(-1.0), value)
-    return Step(x, value, None) if op.op == "mul" else Step(x, None, value)
+        return ConstantStep(x, None, -value) if x is a else ConstantStep(x, np.array(-1.0), value)
+    if op.op == "div" and (x is b or not value.all()):
+        return None
+    scale = value if op.op == "mul" else 1 / value.astype(np.float64)
+    return ConstantStep(x, scale, None) if is_modest(np.abs(scale).max()) else None
 
 
 def scalar_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Affine | None:
@@ -118,12 +127,15 @@ def scalar_step(rewriter: Rewriter, layer: Layer, op: Elementwise) -> Affine | N
 
 
 def affine(rewriter: Rewriter, tensor: Tensor, *, shifts: bool = True) -> Affine:
-    """The tensor in terms of what it is, before any scaling and (with `shifts`) shifting by single numbers."""
+    """The tensor in terms of what it is, before any scaling by single numbers and (with `shifts`) one shift.
+
+    Two shifts are never merged, as the sum may lose the smaller where the model first cancels the larger.
+    """
     whole = Affine(tensor)
     for _ in range(_LONGEST_CHAIN):
         found = rewriter.source(whole.base, Elementwise)
         step = scalar_step(rewriter, *found) if found and found[1].clamp == NO_CLAMP else None
-        if step is None or (step.offset and not shifts):
+        if step is None or (step.offset and (whole.offset or not shifts)) or not is_modest(whole.scale * step.scale):
             break
         whole = Affine(step.base, whole.scale * step.scale, whole.scale * step.offset + whole.offset)
     return whole

@@ -2,42 +2,50 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping, Sequence
+from time import perf_counter
+from typing import Any, Generic, TypeVar
 
-from armlite._locks import fork_safe
-from armlite.graph import Graph
-from armlite.optimizer.passes import tidy
+from armlite._deadline import time_left
+from armlite.execution.edges import CARRIED, Edges, Shapes
 from armlite.runtime.frame import Frame
 from armlite.runtime.inputs import checked_inputs
 from armlite.runtime.outputs import Delivery
-from armlite.runtime.plan import Plan
-from armlite.runtime.samples import Shapes, likely_graph, shaped
+from armlite.runtime.pool import FramePool, Plan
 from armlite.runtime.state import StateStore
+from armlite.sizes import Misfit
 from armlite.tensor import Array
 
-MAX_PLANS = 32
-SPARE_FRAME_BYTES = 64 << 20
-"""How much working memory is kept for shapes other than the latest."""
+Result = TypeVar("Result")
+Observed = Mapping[str, int]
+"""The values that sizes from data had in a run, by name."""
 
 
-class Executor:
-    """A tidied graph, with a bounded cache of plans by input shapes. Threads may share it if it has no state."""
+class Executor(ABC, Generic[Plan]):
+    """The edges of a graph, and the plans for it. Threads may share it if it has no state."""
 
-    def __init__(self, graph: Graph, make_plan: Callable[[Graph], Plan], state: StateStore) -> None:
-        self.graph, self.state, self.make_plan = graph, state, make_plan
+    def __init__(self, graph: Edges, state: StateStore) -> None:
+        self.graph, self.state = graph, state
         self.inputs = {name: tensor.info for name, tensor in graph.inputs.items()}
-        self.is_static = all(info.is_static for info in self.inputs.values())
-        self._latest: Plan | None = None
+        self.callers_inputs = {name: i for name, i in self.inputs.items() if CARRIED + name not in graph.outputs}
+        self._latest: tuple[Plan, Shapes] | None = None
         self._idle: list[Frame] = []
-        """The idle frames of the latest plan."""
-        self._plans: dict[Shapes, Plan] = {}
-        # Two locks, so that a thread with a known shape need not wait while another compiles for a new one.
-        self._cache_lock = fork_safe(threading.Lock())
-        self._compile_lock = fork_safe(threading.Lock())
+        """The idle frames of the latest plan, if all its sizes are fixed."""
 
-    def run(self, inputs: Sequence[Any]) -> dict[str, Array]:
+    @abstractmethod
+    def candidates(self, shapes: Shapes) -> Generator[FramePool[Plan], Observed, None]:
+        """Plans to try in turn, each after a misfit of the one before. It raises an error when there are no more."""
+
+    @abstractmethod
+    def drop_spare_frames(self, kept: FramePool[Plan]) -> None:
+        """Called before a new frame is made."""
+
+    def note_run(self, pool: FramePool[Plan], shapes: Shapes, seconds: float) -> None:
+        """Called after a run that went well."""
+        self._latest, self._idle = (pool.plan, shapes), [] if pool.plan.is_open else pool.idle
+
+    def run(self, inputs: Sequence[Any], are_checked: bool = False) -> dict[str, Array]:
         """The usual call: arrays like those of the last run go straight to a frame that is already bound."""
         idle = self._idle
         try:
@@ -46,72 +54,58 @@ class Executor:
             pass
         else:
             try:
-                results = frame.try_run(inputs) or frame.try_run(self._in_order(inputs))
+                if (results := frame.try_run(inputs)) is None:
+                    results = frame.try_run(self._in_order(inputs))
             finally:
                 idle.append(frame)
-            if results:
+            if results is not None:
                 return results
-        return self.run_checked(inputs)
+            del frame  # its plan may be about to go
+        return self._run_on_a_plan(inputs if are_checked else checked_inputs(inputs, self.inputs), None, False)
 
-    def run_checked(self, inputs: Sequence[Any], out: Any = None, floats: bool = False) -> dict[str, Array]:
-        arrays = checked_inputs(inputs, self.inputs, floats)
-        plan = self.plan(tuple(array.shape for array in arrays))
-        delivery = Delivery(plan.graph.outputs, out, floats)
-        try:
-            frame = plan.idle.pop()
-        except IndexError:
-            self._drop_spare_frames()
-            frame = Frame(plan, self.state)
-        try:
-            frame.fill(arrays)
-            frame.execute()
-            return delivery.collect(frame)
-        finally:
-            plan.idle.append(frame)
+    def run_arrays(self, arrays: Sequence[Array], out: Any, floats: bool) -> dict[str, Array]:
+        """A run on inputs that are already checked."""
+        if self._idle and out is None and not floats and time_left() is None:
+            return self.run(arrays, are_checked=True)
+        return self._run_on_a_plan(arrays, out, floats)
 
-    def plan(self, shapes: Shapes) -> Plan:
-        """The plan for shapes that the inputs admit."""
-        return self._recall(shapes) or self._compile(shapes, shaped(self.graph, shapes))
+    def _run_on_a_plan(self, arrays: Sequence[Array], out: Any, floats: bool) -> dict[str, Array]:
+        def run(pool: FramePool[Plan]) -> dict[str, Array]:
+            is_plain = out is None and not floats
+            delivery = None if is_plain else Delivery(pool.plan, (array.shape for array in arrays), out, floats)
+            if not pool.idle:
+                self.drop_spare_frames(pool)
+            frame = pool.take()
+            try:
+                if delivery is None:
+                    return frame.run(arrays, Frame.results)
+                return frame.run(arrays, delivery.collect, delivery.on_host)
+            finally:
+                pool.idle.append(frame)
 
-    def current_plan(self) -> Plan:
-        """The plan of the latest run or, before any, one for the likeliest shapes that the graph can follow."""
-        if self._latest:
-            return self._latest
-        graph = likely_graph(self.graph)
-        return self._compile(tuple(tensor.info.sizes for tensor in graph.inputs.values()), graph)
+        return self.on_a_plan(arrays, run)
+
+    def on_a_plan(self, arrays: Sequence[Array], action: Callable[[FramePool[Plan]], Result]) -> Result:
+        """Do something with the first plan for these inputs that it does not find to be a misfit."""
+        shapes = tuple([array.shape for array in arrays])
+        candidates = self.candidates(shapes)
+        pool = next(candidates)
+        while True:
+            start = perf_counter()
+            try:
+                result = action(pool)
+            except Misfit as misfit:
+                observed = misfit.observed
+            else:
+                self.note_run(pool, shapes, perf_counter() - start)
+                return result
+            pool = candidates.send(observed)
+
+    @property
+    def latest_shapes(self) -> Shapes | None:
+        return self._latest and self._latest[1]
 
     def _in_order(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if len(inputs) == 1 and type(inputs[0]) is dict and len(inputs[0]) == len(self.inputs):
             return list(map(inputs[0].get, self.inputs))
         return inputs
-
-    def _compile(self, shapes: Shapes, graph: Graph) -> Plan:
-        with self._compile_lock:
-            if known := self._recall(shapes):
-                return known
-            plan = self.make_plan(graph if self.is_static else tidy(graph))
-            with self._cache_lock:
-                self._make_latest(shapes, plan)
-            return plan
-
-    def _recall(self, shapes: Shapes) -> Plan | None:
-        with self._cache_lock:
-            if plan := self._plans.pop(shapes, None):
-                self._make_latest(shapes, plan)
-            return plan
-
-    def _make_latest(self, shapes: Shapes, plan: Plan) -> None:
-        self._plans[shapes] = plan
-        self._latest = plan
-        self._idle = plan.idle
-        if len(self._plans) > MAX_PLANS:
-            del self._plans[next(iter(self._plans))]  # the least recently used comes first
-
-    def _drop_spare_frames(self) -> None:
-        with self._cache_lock:
-            others = list(self._plans.values())[:-1]
-        room = SPARE_FRAME_BYTES
-        for plan in reversed(others):
-            room -= plan.frame_bytes * len(plan.idle)
-            if room < 0:
-                plan.idle.clear()

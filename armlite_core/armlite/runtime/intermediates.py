@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from armlite.errors import ArmliteError, did_you_mean
 from armlite.graph import Graph
@@ -17,9 +17,8 @@ def tensors_by_name(graph: Graph) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in in_file_last} | graph.inputs | graph.outputs
 
 
-def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
-    """A copy that also gives these tensors. Being outputs, they survive every fusion."""
-    known = tensors_by_name(graph)
+def with_outputs(graph: Graph, names: Sequence[str], known: Mapping[str, Tensor]) -> Graph:
+    """A copy that also gives these of the known tensors. Being outputs, they survive every fusion."""
     copy = graph.with_layers(graph.layers)
     for name in names:
         if name not in known:

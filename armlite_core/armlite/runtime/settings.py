@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from armlite.backends import discovery
 from armlite.backends.contract import Backend, Unavailable
 from armlite.errors import ArmliteError, require
-from armlite.runtime.cores import usable_cores
-from armlite.runtime.pins import checked_pins
+from armlite.execution.lease import Lease
+from armlite.native import Cpu
+from armlite.planning.pins import checked_pins
+from armlite.runtime.cores import MAX_THREADS as MAX_THREADS
+from armlite.runtime.cores import checked_threads, usable_cores
 
 AUTO = "auto"
-MAX_THREADS = 1024
 
 Choice = str | type[Backend]
 
@@ -29,45 +30,52 @@ class Settings:
     fallback: bool
     options: dict[str, dict[str, Any]]
     pins: dict[str, str]
+    carry: dict[str, str]
 
     @classmethod
-    def checked(cls, backends: Any, threads: Any, fallback: Any, options: Any, pins: Any) -> Settings:
-        if threads is not None:
-            whole = isinstance(threads, Integral) and not isinstance(threads, bool)
-            require(whole and 1 <= threads <= MAX_THREADS, f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
-            threads = int(threads)
+    def checked(
+        cls, backends: Any, threads: Any, fallback: Any, options: Any, pins: Any, carry: Any = None
+    ) -> Settings:
+        threads = checked_threads(threads)
         require(fallback in (True, False), f"fallback must be True or False, not {fallback!r}")
         choices = _checked_choices(backends)
         auto = choices is not None and AUTO in choices
         if choices and auto:
             choices = tuple(choice for choice in choices if choice != AUTO) or None
-        return cls(choices, auto, threads, bool(fallback), _checked_options(options), checked_pins(pins))
+        return cls(
+            choices, auto, threads, bool(fallback), _checked_options(options), checked_pins(pins), _checked_carry(carry)
+        )
 
-    def start_backends(self) -> tuple[list[Backend], list[Backend]]:
+    def start_backends(
+        self, lease: Lease, cpu: Cpu | None = None, warned: set[str] | None = None
+    ) -> tuple[list[Backend], list[Backend]]:
         """Those that any layer may go to, in order of preference, and those that are there only for their pins."""
         threads = self.threads or usable_cores()
-        chosen = discovery.select(self.backends, self.options, threads)
+        chosen = discovery.select(self.backends, self.options, threads, lease, cpu, warned)
         if self.auto and self.backends is None:
-            chosen += self._accelerators(threads)
+            chosen += self._accelerators(threads, lease)
         if self.fallback and all(backend.name != "ref" for backend in chosen):
-            chosen.append(discovery.create("ref", self.options.get("ref", {}), threads))
+            chosen.append(self._start("ref", threads, lease))
         require(chosen, "no CPU backend is installed; install one, name another in backends=, or allow fallback to ref")
         extra = []
         for name in sorted(set(self.pins.values()) - {backend.name for backend in chosen}):
             try:
-                extra.append(discovery.create(name, self.options.get(name, {}), threads))
+                extra.append(self._start(name, threads, lease, cpu))
             except Unavailable as reason:
                 raise ArmliteError(f"layers are pinned to the backend {name!r}, but {reason}") from None
         return chosen, extra
 
-    def _accelerators(self, threads: int) -> list[Backend]:
+    def _accelerators(self, threads: int, lease: Lease) -> list[Backend]:
         found = []
         for name in sorted(set(discovery.backend_names()) - {"ref", *discovery.ranked()}):
             try:
-                found.append(discovery.create(name, self.options.get(name, {}), threads))
+                found.append(self._start(name, threads, lease))
             except Unavailable:
                 continue  # nobody asked for this one by name
         return found
+
+    def _start(self, name: str, threads: int, lease: Lease, cpu: Cpu | None = None) -> Backend:
+        return lease.add(discovery.create(name, self.options.get(name, {}), threads, cpu))
 
 
 def _checked_choices(backends: Any) -> tuple[Choice, ...] | None:
@@ -81,6 +89,13 @@ def _checked_choices(backends: Any) -> tuple[Choice, ...] | None:
             raise ArmliteError(f"backends must be a list of names in order of preference, not {backends!r:.80}")
         require(isinstance(choice, str) or hasattr(choice, "name"), f"the backend class {choice} must state its name")
     return choices
+
+
+def _checked_carry(carry: Any) -> dict[str, str]:
+    carry = {} if carry is None else carry
+    if not isinstance(carry, Mapping) or not all(isinstance(name, str) for pair in carry.items() for name in pair):
+        raise ArmliteError(f"carry maps the name of an output to that of the input that it feeds, not {carry!r:.80}")
+    return dict(carry)
 
 
 def _checked_options(options: Any) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from armlite.testing.cases import CASE_TYPES, Case, make_case
 from armlite.testing.conformance import assert_matches_reference, check_backend
+from armlite.testing.decompositions import check_decompositions
 from armlite.testing.report import Failure, Report, Tally
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "Tally",
     "assert_matches_reference",
     "check_backend",
+    "check_decompositions",
     "make_case",
 ]

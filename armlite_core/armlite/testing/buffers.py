@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from armlite.backends.memory import HostMemory, Memory, Slot
+from armlite.execution.memory import HostMemory, Memory, Slot
 from armlite.tensor import Array, TensorInfo
 
 Guard = Literal["before", "after"] | None
@@ -19,10 +19,10 @@ class Buffers:
     """A workload's tensors and scratch, in one arena of a backend's memory."""
 
     def __init__(self, memory: Memory, infos: Sequence[TensorInfo], scratch_bytes: int, guard: Guard = None) -> None:
-        self._memory, self._infos = memory, infos
-        sizes = [memory.size(info) if info.is_static else 0 for info in infos] + [scratch_bytes]
+        self._memory, self._infos, self._guard = memory, infos, guard
+        sizes = [memory.size(info) if info.is_fixed else 0 for info in infos] + [scratch_bytes]
         *places, scratch_place = self._allocate(sizes, guard)
-        self.tensors = [memory.view(*place, info) if info.is_static else Slot() for place, info in zip(places, infos)]
+        self.tensors = [memory.view(*place, info) if info.is_fixed else Slot() for place, info in zip(places, infos)]
         self.scratch = memory.scratch(*scratch_place, scratch_bytes)
         self.housed: set[int] = set()
 
@@ -35,7 +35,10 @@ class Buffers:
         self._memory.write(self._whole, self._cover, np.full(self._cover.sizes, byte, np.uint8))
 
     def write(self, index: int, array: Array) -> None:
-        self._memory.write(self.tensors[index], self._infos[index], np.array(array, order="C"))
+        if isinstance(buffer := self.tensors[index], Slot):
+            buffer.lend(_like_a_callers(array, self._guard))
+        else:
+            self._memory.write(buffer, self._infos[index], np.array(array, order="C"))
 
     def read(self, index: int) -> Array:
         buffer, info = self.tensors[index], self._infos[index]
@@ -81,6 +84,18 @@ class HostBuffers(Buffers):
             start = 0 if guard == "before" else len(pages) - readable
             self._blocks.append((pages, start, start + size))
         return [(pages[start:end], 0) for pages, start, end in self._blocks]
+
+
+def _like_a_callers(array: Array, guard: Guard) -> Array:
+    """A copy with no slack, which on request ends or starts at a page that faults."""
+    pages = _pages(_round_up(array.nbytes + 1, mmap.PAGESIZE), fenced=guard is not None)
+    pages.fill(0xFF)
+    start = {"before": 0, "after": len(pages) - array.nbytes, None: min(array.itemsize, len(pages) - array.nbytes)}[
+        guard
+    ]
+    copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _pages(nbytes: int, fenced: bool) -> Array:

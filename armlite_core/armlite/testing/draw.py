@@ -23,27 +23,43 @@ ANY = (*COMMON, "qint8", "qint16", "int32", "int64", "bool", "float16", "uint16"
 
 CHANNELS = (1, 3, 4, 5, 8, 16, 17, 24, 32, 33, 64, 70)
 CLAMPS = (numerics.NO_CLAMP, numerics.NO_CLAMP, (0.0, math.inf), (0.0, 6.0), (-1.0, 1.0))
+# The sizes of a large case's one long axis. They are odd, and past the powers of two at which buffers tend to end.
+MANY = 1031
+ROWS = 301
 
 _FLAVOURS = ("ordinary",) * 7 + ("ties",) * 2 + ("extreme scales",) * 2 + ("empty",)
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33, 70)
+_SHORT = 24
+_PLAIN_CASES = 15  # a convolution's five axes, in each of the commonest formats
+_COMMONEST = ("float32", "qint8", "quint8")
 _NON_FINITE = (math.nan, math.inf, -math.inf)
 _AWKWARD = (0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, 6.0, 1e-20, 20.0, -20.0, 90.0, -110.0, 3e9, -3e9)
 _PROBE = TensorInfo((), np.int32, Quantization(2.0**-14), ranked=False)
 
 
 class Draw:
-    """The choices for case `index` of a series. It keeps each tensor's value, to fit output scales to them."""
+    """The choices for case `index` of a series. It keeps each tensor's value, to fit output scales to them.
+
+    A case with a negative index is a large one: one of its axes is long, and the others are kept short.
+    """
 
     def __init__(self, series: str, index: int, attempt: int = 0) -> None:
-        self._series, self.index = f"{series}/{attempt}", index
+        self.large = index < 0
+        self._series = f"{series}/{attempt}" + ("/large" if self.large else "")
+        self.index = index = ~index if self.large else index
+        self.plain = self.large and index < _PLAIN_CASES
+        """The first large cases keep to everyday choices, so that a refusal does not leave a long axis untried."""
+        self._axes = 0
+        """Among how many axes the long one was chosen, once it has been."""
         self._picks: Counter[str] = Counter()
         self.random = random.Random(f"{self._series}/{index}")
         self.rng = np.random.default_rng(self.random.getrandbits(64))
         self.network = Network()
+        self.kept_axes: list[tuple[int, int]] = []
         self.values: dict[Tensor, Array] = {}
         self.edges: dict[Tensor, Array] = {}
         """For each input, a value made to hurt: the ends of its range, zeros, NaN and infinity."""
-        self.flavour = self.pick(*_FLAVOURS)
+        self.flavour = "ordinary" if self.large else self.pick(*_FLAVOURS)
 
     def pick(self, *options: Any) -> Any:
         """Deals from a shuffled deck, a card for each case, so that a few cases already show every option."""
@@ -60,7 +76,24 @@ class Draw:
         turn, position = divmod(self.index, len(ops))
         return ops[position], formats[(position + turn) % len(formats)]
 
+    def enlarged(self, sizes: Sequence[int], long: Sequence[int]) -> tuple[int, ...]:
+        """The sizes as they are or, in a large case, with each in turn replaced by its counterpart in `long`."""
+        if not self.large:
+            return tuple(sizes)
+        self._axes = len(sizes)
+        chosen = self.index % len(sizes)
+        return tuple(long[axis] if axis == chosen else min(size, _SHORT) for axis, size in enumerate(sizes))
+
+    def form(self, formats: Sequence[str]) -> str:
+        """One of the formats. Large cases first try each of their long axes with each of the commonest."""
+        turn = self.index // self._axes if self._axes else len(_COMMONEST)
+        return _COMMONEST[turn] if turn < len(_COMMONEST) else str(self.pick(*formats))
+
     def shape(self, least_rank: int = 0, most_rank: int = 5, elements: int = 4000) -> tuple[int, ...]:
+        """Any shape. The first that a large case draws has its long axis, unless it has to be tiny."""
+        if self.large and not self._axes and elements > 100:
+            rank = min(max(self.pick(1, 2, 2, 3, 4), least_rank), most_rank)
+            return self.enlarged(self.random.choices((1, 2, 3), k=rank), [self.pick(MANY, 4 * MANY)] * rank)
         ranks = [rank for rank in (0, 1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 7, 8) if least_rank <= rank <= most_rank]
         sizes = [self.random.choice(_SIZES) for _ in range(self.pick(*ranks))]
         elements *= 16 if self.one_in(7) else 1  # enough work to be shared among threads

@@ -30,6 +30,8 @@ class Tally:
     passed: int = 0
     refused: int = 0
     failed: int = 0
+    open: int = 0
+    """How many of those that passed were compiled with open sizes."""
     reasons: Counter[str] = field(default_factory=Counter)
     """How often each reason for a refusal was given."""
 
@@ -55,8 +57,9 @@ class Report:
 
     def __str__(self) -> str:
         taken = {name: tally for name, tally in self.types.items() if tally.passed or tally.failed}
-        lines = [f"{'type':<20}{'passed':>8}{'failed':>8}{'refused':>9}"] if taken else []
-        lines += [f"{name:<20}{t.passed:>8}{t.failed:>8}{t.refused:>9}" for name, t in taken.items()]
+        columns = ["passed", "failed", "refused"] + ["open"] * any(tally.open for tally in taken.values())
+        rows = {"type": columns} | {name: [getattr(t, column) for column in columns] for name, t in taken.items()}
+        lines = [f"{name:<19}" + "".join(f"{cell:>9}" for cell in row) for name, row in rows.items()] if taken else []
         if others := [name for name in self.types if name not in taken]:
             lines.append(f"not taken: {', '.join(others)}")
         lines += map(str, self.failures[:_SHOWN_FAILURES])

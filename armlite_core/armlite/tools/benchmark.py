@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,15 +19,22 @@ import numpy as np
 
 from armlite import _text
 from armlite.backends import discovery
+from armlite.compiled.model import CompiledModel
 from armlite.errors import ArmliteError, did_you_mean, require
 from armlite.importers import load
+from armlite.planning.samples import likely_graph, sample_inputs
 from armlite.runtime.cores import usable_cores
 from armlite.runtime.inputs import checked_inputs
-from armlite.runtime.samples import likely_graph, sample_inputs
 from armlite.runtime.settings import AUTO
+from armlite.tools._timed_process import PREPARE, Run
 
-PEERS = {"litert": "ai_edge_litert", "onnxruntime": "onnxruntime", "openvino": "openvino"}
+PEERS = {"litert": "ai_edge_litert", "onnxruntime": "onnxruntime", "openvino": "openvino", "ncnn": "ncnn", "mnn": "MNN"}
 """The other runtimes, with the module of each."""
+_CONVERTED = {
+    "ncnn": ("pnnx", ("{}.ncnn.param", "{}.param", "{}_ncnn_model/model.ncnn.param")),
+    "mnn": ("mnnconvert", ("{}.mnn",)),
+}
+"""For those that need a file of their own: what writes it, and its usual names beside the model."""
 _LEAST_RUNS, _MOST_RUNS = 5, 100_000
 
 
@@ -54,7 +62,7 @@ class Benchmark:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        path: str | os.PathLike[str],
         inputs: Mapping[str, Any] | None = None,
         *,
         shapes: Mapping[str, Sequence[int | None]] | None = None,
@@ -62,18 +70,18 @@ class Benchmark:
         threads: int | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        if isinstance(model, str) and model.startswith("hf://"):
+        if isinstance(path, str) and path.startswith("hf://"):
             from armlite.importers.hub import fetch
 
-            model = fetch(model)  # the peers need a file
-        network = load(model, shapes, signature=signature)
+            path = fetch(path)  # the peers need a file
+        network = load(path, shapes, signature=signature)
         wanted = {name: tensor.info for name, tensor in network.inputs.items()}
         arrays = sample_inputs(likely_graph(network)) if inputs is None else checked_inputs([inputs], wanted)
         self.inputs = dict(zip(wanted, arrays))
         self.threads = threads or usable_cores()
         dynamic = {name: array.shape for name, array in self.inputs.items() if not wanted[name].is_static}
         self._job: dict[str, Any] = {
-            "model": os.fspath(model),
+            "model": os.fspath(path),
             "shapes": {**(shapes or {}), **dynamic} or None,
             "signature": signature,
             "threads": self.threads,
@@ -85,27 +93,44 @@ class Benchmark:
 
         What a backend refuses goes to the CPU backends. `cache` stands in for the user's cache folder.
         """
-        if name in PEERS and not importlib.util.find_spec(PEERS[name]):
-            return Timing(name, f"it is not installed; pip install {PEERS[name].replace('_', '-')}")
-        job = self._job | {"seconds": seconds, "least_runs": runs or _LEAST_RUNS, "most_runs": runs or _MOST_RUNS}
-        if name in PEERS:
-            job["runtime"] = name
-        else:
-            try:
-                job |= {"runtime": "armlite", "backends": self._order(name)}
-            except ArmliteError as reason:
-                return Timing(name, str(reason))
+        try:
+            job = self._job_for(name)
+        except ArmliteError as reason:
+            return Timing(name, str(reason))
+        job |= {"seconds": seconds, "least_runs": runs or _LEAST_RUNS, "most_runs": runs or _MOST_RUNS}
         figures = self._in_new_process(job, {"ARMLITE_CACHE_DIR": str(cache)} if cache else {})
         if times := figures.pop("times", None):
             marks = np.percentile(times, [0, 50, 90, 99]).tolist()
             figures |= {"runs": len(times), "percentiles": dict(zip(("min", "p50", "p90", "p99"), marks))}
         return Timing(name, **figures)
 
+    def prepare(self, name: str) -> Run:
+        """What `time` times, as a function in this process."""
+        job = self._job_for(name)
+        return PREPARE[job["runtime"]](job, self.inputs, {})
+
+    def _job_for(self, name: str) -> dict[str, Any]:
+        peer, _, file = name.partition("=")
+        if peer not in PEERS:
+            return self._job | {"runtime": "armlite", "backends": self._order(name)}
+        package = PEERS[peer].replace("_", "-")
+        require(importlib.util.find_spec(PEERS[peer]), f"it is not installed; pip install {package}")
+        if peer not in _CONVERTED:
+            return self._job | {"runtime": peer}
+        model, options = Path(self._job["model"]), self._job["options"] or {}
+        return self._job | {
+            "runtime": peer,
+            "converted": str(_converted(peer, model, file)),
+            "channels_last": model.suffix.lower() != ".onnx",
+            "half": any(each.get("precision") == "fp16" for each in options.values()),
+        }
+
     def _order(self, name: str) -> list[str]:
         if name == AUTO:
             return [name]
         options = self._job["options"] or {}
-        discovery.create(name, options.get(name, {}), 1)  # or a skipped backend would be credited with another's time
+        # It must be able to start, or it would be skipped and credited with another's time.
+        discovery.create(name, options.get(name, {}), 1).close()
         ranked = discovery.ranked()
         after = ranked[ranked.index(name) + 1 :] if name in ranked else ranked
         return [name] if name == "ref" else [name, *after]
@@ -129,10 +154,36 @@ class Benchmark:
             return figures
 
 
+def _converted(peer: str, model: Path, given: str) -> Path:
+    converter, names = _CONVERTED[peer]
+    stems = model.stem, re.sub(r"\W", "_", model.stem)  # pnnx makes an identifier of it
+    usual = [model.parent / name.format(stem) for name in names for stem in stems]
+    for file in [Path(given).expanduser()] if given else usual:
+        if file.is_file():
+            return file
+    raise ArmliteError(
+        f"there is no {given or usual[0].name}; convert the model with {converter}, or write {peer}=FILE"
+    )
+
+
+class CompiledBenchmark(Benchmark):
+    """A compiled file, with the threads that `model` was loaded with. The name given to `time` is only a label."""
+
+    def __init__(
+        self, path: str, model: CompiledModel, inputs: Mapping[str, Any], options: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        self.inputs, self.threads = dict(zip(model.inputs, checked_inputs([inputs], model.inputs))), model.threads
+        self._job = {"runtime": "compiled", "model": path, "threads": model.threads, "options": options}
+
+    def _job_for(self, name: str) -> dict[str, Any]:
+        return dict(self._job)
+
+
 def contenders(backends: Sequence[str] | None = None, peers: Sequence[str] = ()) -> list[str]:
-    """The names to time: these backends or else all that can run here, then the peers."""
-    for peer in peers:
+    """The names to time: these backends or else all that can run here, then the peers, which may be "name=file"."""
+    for peer, _, file in (each.partition("=") for each in peers):
         require(peer in PEERS, f"there is no peer {peer!r}{did_you_mean(peer, PEERS)}; there are {', '.join(PEERS)}")
+        require(not file or peer in _CONVERTED, f"{peer} reads the model itself; leave out ={file}")
     if not backends:
         backends = [s.name for s in discovery.available_backends() if s.available and s.name != "ref"] or ["ref"]
     return list(dict.fromkeys([*backends, *peers]))

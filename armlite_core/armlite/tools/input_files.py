@@ -13,7 +13,10 @@ import numpy as np
 from armlite.errors import ArmliteError, did_you_mean, require
 from armlite.tensor import Array
 
-_SUFFIXES = {".npy", ".npz", ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
+PICTURE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".jif", ".pjpeg", ".mpo", ".jp2", ".png", ".apng", ".gif", ".webp", ".avif"),
+    *(".bmp", ".dib", ".tga", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm", ".qoi", ".heic", ".heif"),
+}
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
@@ -56,6 +59,13 @@ def find_samples(arguments: Sequence[str], names: Sequence[str]) -> list[Sample]
     return [Sample(dict(zip(names, paths)))]
 
 
+def passed_over(arguments: Sequence[str]) -> list[Path]:
+    """What the folders among these hold that `find_samples` does not take, hidden files aside."""
+    return [
+        path for folder in map(Path, arguments) if folder.is_dir() for path in _visible(folder) if not _is_input(path)
+    ]
+
+
 def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array]) -> None:
     """A .npz file. `np.savez` would refuse an output named "file", and change the file's name."""
     with zipfile.ZipFile(path, "w") as archive:
@@ -75,9 +85,17 @@ def _named(argument: str, names: Sequence[str]) -> tuple[str | None, Path]:
 
 
 def _listing(folder: Path) -> list[Path]:
-    files = sorted(p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != "." and p.is_file())
+    files = list(filter(_is_input, _visible(folder)))
     require(files, f"the folder {folder} holds no pictures, .npy or .npz files")
     return files
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _is_input(path: Path) -> bool:
+    return path.suffix.lower() in {".npy", ".npz", *PICTURE_SUFFIXES} and (path.is_file() or not path.exists())
 
 
 def _start(path: Path) -> bytes:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from armlite import _text
 from armlite.errors import NotYetKnown
 from armlite.graph import Graph, Layer
-from armlite.runtime.pins import all_layers
-from armlite.runtime.samples import likely_graph
+from armlite.importers.metadata import LABELS
+from armlite.planning.pins import all_layers
+from armlite.planning.samples import likely_graph
 from armlite.tensor import Shape, Tensor, TensorInfo
 
 
@@ -35,6 +36,9 @@ class Inspection:
     parameters: int
     parameter_bytes: dict[str, int]
     """By number type."""
+    metadata: dict[str, str]
+    axis_names: dict[str, tuple[str | None, ...]]
+    """What the file calls the sizes of those inputs and outputs for which it names any."""
 
     @property
     def macs(self) -> int:
@@ -46,11 +50,6 @@ class Inspection:
         return {**vars(self), **ports, "layers": list(map(asdict, self.layers)), "macs": self.macs}
 
     def table(self, each_layer: bool = False) -> str:
-        ports = [
-            (kind[:-1], name, info.dtype, _text.dimensions(info.shape), info.quantization or "")
-            for kind in _PORTS
-            for name, info in getattr(self, kind).items()
-        ]
         stored = ", ".join(f"{_text.size(nbytes)} of {dtype}" for dtype, nbytes in self.parameter_bytes.items())
         totals = f"{_text.plural(len(self.layers), 'layer')}, {_text.plural(self.parameters, 'parameter')}"
         totals += f" ({stored})" * bool(stored) + f", {self.macs:,} multiply-accumulates a run"
@@ -58,9 +57,8 @@ class Inspection:
             shapes = ", ".join(f"{name!r} {_text.dimensions(shape)}" for name, shape in self.assumed_shapes.items())
             totals += f"\nCounted for {shapes}."
         listing = self._each_layer() if each_layer else self._each_type()
-        return "\n\n".join(
-            filter(None, [_text.table(("", "name", "type", "shape", "quantisation"), ports), listing, totals])
-        )
+        edges = ports_table({kind[:-1]: getattr(self, kind) for kind in _PORTS}, self.axis_names)
+        return "\n\n".join(filter(None, [edges, metadata_table(self.metadata), listing, totals]))
 
     def __str__(self) -> str:
         return self.table()
@@ -88,10 +86,11 @@ class Inspection:
 
 
 _PORTS = ("inputs", "outputs", "states")
+_LONGEST_TEXT = 90
 
 
 def inspect(network: Graph) -> Inspection:
-    """Inputs, outputs, quantisation, layers, parameters and arithmetic."""
+    """Inputs, outputs, quantisation, metadata, layers, parameters and arithmetic."""
     try:
         graph = likely_graph(network)
     except NotYetKnown:
@@ -109,13 +108,42 @@ def inspect(network: Graph) -> Inspection:
         tuple(map(_facts, layers)),
         sum(tensor.info.size for tensor in constants),
         dict(stored.most_common()),
+        dict(network.metadata),
+        {name: t.axis_names for name, t in (network.outputs | network.inputs).items() if any(t.axis_names)},
     )
 
 
 def describe(name: str, info: TensorInfo) -> dict[str, Any]:
     """An input or an output, as JSON can hold it."""
-    quantization = info.quantization.model_dump() if info.quantization else None
+    quantization = dict(vars(info.quantization)) if info.quantization else None
     return {"name": name, "shape": info.shape, "dtype": info.dtype.name, "quantization": quantization}
+
+
+def ports_table(kinds: Mapping[str, Mapping[str, TensorInfo]], axis_names: Mapping[str, Sequence[str | None]]) -> str:
+    rows = [
+        (kind, name, info.dtype, _text.dimensions(named_sizes(info, axis_names.get(name, ()))), info.quantization or "")
+        for kind, ports in kinds.items()
+        for name, info in ports.items()
+    ]
+    return _text.table(("", "name", "type", "shape", "quantisation"), rows)
+
+
+def named_sizes(info: TensorInfo, axis_names: Sequence[str | None]) -> list[int | str | None]:
+    names = dict(enumerate(axis_names))
+    return [names.get(axis) if size is None else size for axis, size in enumerate(info.shape)]
+
+
+def metadata_table(metadata: Mapping[str, str]) -> str:
+    return _text.table(("metadata", ""), [_in_brief(*entry) for entry in metadata.items()])
+
+
+def _in_brief(key: str, text: str) -> tuple[str, str]:
+    """An entry of the metadata on one line."""
+    if key.startswith(LABELS) and not text.lstrip().startswith("{"):
+        names = text.strip().splitlines()
+        text = f"{_text.plural(len(names), 'name')}: {'; '.join(names)}"
+    text = " ".join(text.split())
+    return _text.short(key, _LONGEST_TEXT), text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
 
 
 def _infos(tensors: Mapping[str, Tensor]) -> dict[str, TensorInfo]:

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import armlite
-from armlite import Network, Quantization
+from armlite import Network, Quantization, layers
+from armlite.backends import Subgraph
 from armlite_cl.plugin import ClBackend
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -29,6 +30,13 @@ def limited(**traits):
             self._target = dataclasses.replace(self._target, **traits)
 
     return Limited
+
+
+def insist_on_features(patch=setattr):
+    """A kernel that does not build is then a failure, and is not replaced by a plain one."""
+    from armlite_cl.kernels.target import Target  # not at the top, as a test checks that the kernels load late
+
+    patch(Target, "plain", property(lambda target: target))
 
 
 def on_cl(network, backend="cl", **options):
@@ -64,6 +72,46 @@ def add_convolution(network, x, filters, seed=0, **options):
     weights = network.constant(rng.integers(-127, 128, shape, np.int8), Quantization(rng.uniform(1, 2, filters), 0, 0))
     bias = rng.integers(-999, 999, filters, np.int32)
     return network.conv2d(x, weights, bias, padding="same", output=Quantization(1500, 3), **options)
+
+
+def pictures():
+    """With all that the host works out for each size: resize tables, and the factor of a quantised mean."""
+    network = Network()
+    x = network.input("x", (None, None, None, 4), "int8", Quantization(0.5, -7))
+    pooled = network.average_pool(add_convolution(network, x, 8, strides=2), 3, padding="same")
+    network.output(network.apply(layers.Resize(op="linear", sizes=(None, 5, 6, None)), pooled))
+    network.output(network.mean(pooled, (1, 2)))
+    return network
+
+
+def picture(*shape):
+    return np.random.default_rng(0).integers(-128, 128, (*shape, 4), np.int8)
+
+
+def whole(network):
+    return Subgraph(tuple(network.layers), tuple(network.sources), tuple(network.results))
+
+
+def add_byte_products(network):
+    """Zero points on either side, for the tensor or for each channel; a depth that no chunk divides; no constant."""
+    rng = np.random.default_rng(0)
+    signed = network.input("signed", (1, 3, 5, 16), "int8", Quantization(0.5, -7))
+    unsigned = network.input("unsigned", (2, 5, 21), "uint8", Quantization(0.5, 120))
+    weights = network.constant(rng.integers(0, 256, (6, 21), np.uint8), Quantization([1.0] * 6, range(125, 131), 0))
+    network.output(add_convolution(network, signed, 20))
+    network.output(network.fully_connected(unsigned, weights, output=Quantization(300, 128)))
+    product = layers.MatMul(transpose_b=True)
+    network.output(network.apply(product, unsigned, unsigned, output=Quantization(200, 100)))
+    return network
+
+
+def add_attention(network, queries, keys, size, **options):
+    """Two heads that share their keys, under a mask."""
+    name = f"head{len(network.inputs)}"
+    shapes = {"q": (1, queries, 2 * size), "k": (1, keys, size), "v": (1, keys, size), "m": (1, 1, queries, keys)}
+    inputs = [network.input(name + part, shape) for part, shape in shapes.items()]
+    network.output(network.apply(layers.Attention(heads=2, key_heads=1, scale=0.1, **options), *inputs))
+    return network
 
 
 def in_python(script, *prefix, **variables):

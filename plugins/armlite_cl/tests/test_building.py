@@ -5,22 +5,23 @@ import pytest
 
 import armlite
 from armlite import Network, Quantization, layers
-from armlite_cl import program, tuner
+from armlite_cl import building, tuner
 from armlite_cl.kernels import pointwise
-from plugins.armlite_cl.tests.support import assert_right, dense, kernels, limited, normal, on_cl
+from armlite_cl.kernels.products import units
+from plugins.armlite_cl.tests.support import add_convolution, assert_right, dense, kernels, limited, normal, on_cl
 
 
 @pytest.fixture
 def sources(monkeypatch, tmp_path):
     """An empty cache, and a list of the programs that are built from source."""
-    built, construct = [], program.cl.Program
+    built, construct = [], building.cl.Program
 
     def watched(context, *arguments):
         built.extend(arguments if len(arguments) == 1 else ())
         return construct(context, *arguments)
 
     monkeypatch.setenv("ARMLITE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(program.cl, "Program", watched)
+    monkeypatch.setattr(building.cl, "Program", watched)
     return built
 
 
@@ -34,7 +35,7 @@ def test_a_binary_is_cached_for_its_device_and_driver(monkeypatch, device, sourc
 
 
 def test_a_binary_that_the_driver_disowns_is_built_again(monkeypatch, sources):
-    monkeypatch.setattr(program.DiskCache, "get", lambda cache, key: b"a binary for another driver")
+    monkeypatch.setattr(building.DiskCache, "get", lambda cache, key: b"a binary for another driver")
     assert_right(on_cl(dense()), dense(), normal(3, 128))
     assert len(sources) == 1
 
@@ -59,12 +60,12 @@ def test_a_kernel_that_is_allowed_only_small_groups_gets_them(monkeypatch):
         launched.append(kernel.group_size)
         return kernel.group_size <= 8
 
-    monkeypatch.setattr(program.Program, "can_run", can_run)
+    monkeypatch.setattr(building.Program, "can_run", can_run)
     network = Network()
     network.output(network.tanh(network.input("x", (2, 8))))
     assert_right(on_cl(network), network, normal(2, 8))
     assert launched[0] > 8 >= launched[-1]
-    monkeypatch.setattr(program.Program, "can_run", lambda self, kernel: False)
+    monkeypatch.setattr(building.Program, "can_run", lambda self, kernel: False)
     assert "work group" in armlite.optimize(network, ["cl"]).placement[0].refusals["cl"]
 
 
@@ -105,3 +106,12 @@ def test_a_layer_that_the_device_cannot_do_exactly_or_hold_is_refused(traits, re
     network = Network()
     network.output(network.quantize(network.input("x", (2, 8)), np.int8, Quantization(0.1)))
     assert reason in armlite.optimize(network, [limited(**traits)]).placement[0].refusals["cl"]
+
+
+def test_a_feature_that_does_not_build_is_done_without(monkeypatch):
+    monkeypatch.setitem(units._DOTS, "arm", "no_such_function({a})")
+    network = Network()
+    network.output(add_convolution(network, network.input("x", (1, 2, 2, 4), "int8", Quantization(0.5)), 4))
+    model = on_cl(network, limited(dot_product="arm", matrix_unit=None))
+    assert "dot product" not in kernels(model)[0]
+    assert_right(model, network, np.ones((1, 2, 2, 4), np.int8))

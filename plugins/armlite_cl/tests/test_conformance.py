@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import armlite
-from armlite.testing import check_backend, make_case
+from armlite.testing import CASE_TYPES, check_backend, make_case
 from armlite_cl.kernels import LAYERS
 from armlite_cl.plugin import ClBackend
 from plugins.armlite_cl.tests.support import assert_right, on_cl
 
-TYPES = sorted(kind.__name__ for kind in LAYERS.types)
+TYPES = sorted({kind.__name__ for kind in LAYERS.types}.intersection(CASE_TYPES) - {"Range"})
+"""The kit's ranges take their length from data. Those that cl takes are tested in decoders."""
 PRODUCTS = ["Attention", "Conv2d", "Conv3d", "FullyConnected", "MatMul", "TransposeConv2d"]
 
 

@@ -1,14 +1,23 @@
 """Choosing a device, and carrying on without one."""
 
+import dataclasses
+import itertools
+import re
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
 import armlite
-from armlite import ArmliteError
+from armlite import ArmliteError, Network
+from armlite.testing import CASE_TYPES, make_case
+from armlite_cl import compiler
 from armlite_cl import device as devices
-from plugins.armlite_cl.tests.support import dense, in_python, on_cl
+from armlite_cl.kernels import LAYERS
+from armlite_cl.kernels.support import device_refusal, size_refusal
+from plugins.armlite_cl.tests.support import assert_right, dense, in_python, limited, normal, on_cl, whole
 
 
 class Fake(SimpleNamespace):
@@ -97,3 +106,55 @@ def test_a_cache_folder_that_cannot_be_written_to_costs_only_a_build(tmp_path):
     (tmp_path / "file").touch()
     folders = dict.fromkeys(("XDG_CACHE_HOME", "ARMLITE_CACHE_DIR"), str(tmp_path / "file" / "cache"))
     assert in_python(script, POCL_CACHE_DIR=str(tmp_path / "driver"), **folders).split() == ["cl"]
+
+
+def test_an_idle_rusticl_is_answered_with_its_variable(monkeypatch):
+    monkeypatch.setattr(cl, "get_platforms", lambda: [SimpleNamespace(name="rusticl", get_devices=list)])
+    with pytest.raises(ArmliteError, match=r"RUSTICL_ENABLE.*panfrost") as caught:
+        on_cl(dense())
+    assert "install" not in str(caught.value)
+
+
+def test_what_a_device_has_is_asked_of_its_driver(device):
+    class Embedded:
+        profile, version, single_fp_config = "EMBEDDED_PROFILE", "OpenCL 2.0 Adreno", cl.device_fp_config.ROUND_TO_ZERO
+        extensions, half_fp_config = "cl_khr_fp16 cl_qcom_dot_product8", cl.device_fp_config.ROUND_TO_ZERO
+
+        def __getattr__(self, name):
+            return getattr(device.handle, name)
+
+    target = devices._target(Embedded())
+    assert not any([target.longs, target.rounds_to_nearest, target.infinities, target.half_arithmetic])
+    assert (target.dot_product, target.prefers_images) == ("qualcomm", True)
+
+
+def test_without_64_bit_integers_no_kernel_names_one(device):
+    target, written = dataclasses.replace(device.target, longs=False), 0
+    for name, index in itertools.product({kind.__name__ for kind in LAYERS.types} & set(CASE_TYPES), range(6)):
+        subgraph = whole(make_case(name, index, 0).network)
+        refusals = (LAYERS.refusal, partial(size_refusal, target=target), partial(device_refusal, target=target))
+        if not any(refusal(layer) for layer in subgraph.layers for refusal in refusals):
+            for launch in compiler.lower(subgraph, target).launches:
+                assert not re.search(r"long|[0-9a-f]U?L\b", launch.default.source)
+                written += 1
+    assert written > 100
+
+
+def test_a_device_without_64_bit_integers_takes_32_bit_offsets(monkeypatch, device):
+    monkeypatch.setattr(device, "offset_type", np.uint32)
+    assert_right(on_cl(dense(), limited(longs=False)), dense(), normal(3, 128))
+
+
+@pytest.mark.parametrize(
+    ("lacking", "dtype", "reason"),
+    [
+        ("longs", "int64", "64-bit integers"),
+        ("rounds_to_nearest", "float32", "towards zero"),
+        ("infinities", "float32", "NaN"),
+    ],
+)
+def test_what_an_embedded_profile_lacks_is_the_reason_for_refusing(lacking, dtype, reason):
+    network = Network()
+    x = network.input("x", (2, 8), dtype)
+    network.output(network.add(x, x))
+    assert reason in armlite.optimize(network, [limited(**{lacking: False})]).placement[0].refusals["cl"]

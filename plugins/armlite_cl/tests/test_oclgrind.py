@@ -10,9 +10,25 @@ import pytest
 from armlite import Network, layers
 from armlite.testing import assert_matches_reference, check_backend
 from armlite_cl import memory
-from armlite_cl.kernels import families
-from armlite_cl.kernels.tile import Tiling
-from plugins.armlite_cl.tests.support import add_convolution, in_python, limited, normal, on_cl
+from armlite_cl.kernels.products import families
+from armlite_cl.kernels.products.tile import Tiling
+from armlite_cl.running import open_sizes
+from plugins.armlite_cl.tests.support import (
+    add_attention,
+    add_byte_products,
+    add_convolution,
+    assert_right,
+    in_python,
+    insist_on_features,
+    limited,
+    normal,
+    on_cl,
+    picture,
+    pictures,
+)
+from support import packed
+from support.onnx import decoders
+from support.onnx.chat import Chat
 
 LIGHT = "ArgReduce Cast Concat Elementwise Gather GatherNd Pad Reduce Slice Softmax Split Tile Transpose Unary"
 
@@ -20,6 +36,14 @@ LIGHT = "ArgReduce Cast Concat Elementwise Gather GatherNd Pad Reduce Slice Soft
 def separate_buffers():
     """A tensor that has a buffer to itself cannot overrun into its neighbour unseen."""
     memory.DeviceMemory.view = own_buffer
+    open_sizes._Blocks.fit = own_blocks
+
+
+def own_blocks(blocks, numbers):
+    launcher = blocks._launcher
+    for number, block in blocks._blocks.items():
+        own = memory.Arena(launcher.device, numbers.get(block.size, block.size), launcher.queue)
+        launcher.put(("block", number), memory.View(own, 0))
 
 
 def own_buffer(domain, arena, offset, info):
@@ -29,7 +53,7 @@ def own_buffer(domain, arena, offset, info):
 
 
 def light_layers():
-    check_backend("cl", types=LIGHT.split(), cases=6, seed=2).raise_for_failures()
+    check_backend("cl", types=LIGHT.split(), cases=6, seed=2, open_sizes=False).raise_for_failures()
 
 
 def heavy_layers():
@@ -43,7 +67,7 @@ def heavy_layers():
     ):
         network.output(tensor)
     for tiling in (Tiling(4, 2, 2, 2, 1), Tiling(2, 1, 2, 2, 4), Tiling(2, 1, 4, 2, 1, 2), Tiling(2, 1, 2, 2, 4, 1)):
-        families.tilings = lambda extent, target, tiling=tiling: [tiling]
+        families.choices = lambda *_, tiling=tiling: [tiling]
         assert_matches_reference(network, "cl")
 
     network = Network()
@@ -58,6 +82,38 @@ def heavy_layers():
     assert_matches_reference(network, "cl")
     memory_bound = limited(compute_units=0)  # with no device to fill, a work item takes as many pixels as it can
     assert_matches_reference(network, memory_bound)
+
+
+def large_gpu_layers():
+    """The ragged edges of tensor cores, of attention in one launch, and of rows in parts."""
+    insist_on_features()
+    gpu = limited(large=True, matrix_unit="plain", compute_units=1, group_size=64)
+    network = add_attention(add_byte_products(Network()), 5, 37, 6, causal=True, align="end")
+    assert_matches_reference(network, gpu, options={"precision": "fp16"}, tolerance=1e-2)
+    network = add_attention(Network(), 5, 19, 6)
+    network.output(network.apply(layers.Normalize(op="layer", axes=(0,)), network.input("long", (1031, 2))))
+    rows = network.apply(layers.Normalize(op="layer"), network.input("rows", (5, 8)))
+    network.output(network.fully_connected(rows, normal(4, 8)))
+    assert_matches_reference(network, limited(large=True, compute_units=1, group_size=16))
+
+
+def sizes_that_vary():
+    network = pictures()
+    model = on_cl(network)
+    for shape in [(1, 2, 3), (2, 5, 3), (1, 1, 1)]:
+        assert_right(model, network, picture(*shape))
+    network = packed.product(None, 5, 38, bits=2, block=16, zeros="each")
+    model = on_cl(network)
+    for rows in (2, 3, 7):
+        assert_right(model, network, normal(rows, 38))
+    Chat(decoders.group_query(), backends=["cl"], fallback=False).say(5, 1)
+
+
+def images():
+    insist_on_features()
+    network = Network()
+    network.output(add_convolution(network, network.input("x", (1, 3, 5, 6)), 5))
+    assert_matches_reference(network, limited(large=False, prefers_images=True))
 
 
 def planted_overrun():
@@ -85,7 +141,7 @@ def findings(missing, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kernels", [light_layers, heavy_layers])
+@pytest.mark.parametrize("kernels", [light_layers, heavy_layers, large_gpu_layers, sizes_that_vary, images])
 def test_kernels_stay_in_bounds_and_do_not_race(findings, kernels):
     assert findings(kernels) == ""
 

@@ -5,11 +5,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import armlite
 from armlite import ArmliteError, Network, TensorInfo, layers
-from armlite_cl import enqueue, memory
+from armlite_cl import memory
+from armlite_cl.running import enqueue, launcher
 from plugins.armlite_cl.tests.support import assert_right, dense, in_python, normal, on_cl
 
 
@@ -98,12 +100,26 @@ def test_a_bad_index_is_an_error_and_spoils_no_later_run():
         assert_right(model, network, np.array([4, -5, -1]))
 
 
+def test_a_run_that_times_out_stops_between_kernels_and_spoils_no_later_run(monkeypatch):
+    network = Network()
+    network.output(network.apply(layers.Gather(axis=0), network.input("x", (4,)), network.input("at", (1,), "int32")))
+    model, x = on_cl(network), np.float32([5, 6, 7, 8])
+
+    def time_is_up():
+        raise ArmliteError("timed out")
+
+    with monkeypatch.context() as patch, pytest.raises(ArmliteError, match="timed out"):
+        patch.setattr(launcher, "check_deadline", time_is_up)
+        model.run(x, [9], timeout=60)
+    assert [next(iter(model.run(x, [2], timeout=timeout).values())) for timeout in (None, 60)] == [7, 7]
+
+
 def test_plans_for_different_shapes_share_their_weights(allocations):
     network = dense(None)
     model, counts = on_cl(network), []
     for rows in (3, 5):
         assert_right(model, network, normal(rows, 128))
-        counts.append(sum(not isinstance(allocation, memory.Arena) for allocation in allocations))
+        counts.append(sum(allocation.buffer.flags & cl.mem_flags.COPY_HOST_PTR > 0 for allocation in allocations))
     assert counts == [3, 3]
 
 

@@ -10,9 +10,9 @@ from armlite import Network, Quantization
 from armlite.backends import Subgraph
 from armlite.testing import assert_matches_reference
 from armlite_cl import compiler
-from armlite_cl.kernels import families
-from armlite_cl.kernels.product import Extent
-from armlite_cl.kernels.tile import Tiling
+from armlite_cl.kernels.products import families
+from armlite_cl.kernels.products.product import Extent
+from armlite_cl.kernels.products.tile import Tiling
 from plugins.armlite_cl.tests.support import add_convolution, dense, kernels, limited, on_cl
 
 SAMPLES = [
@@ -41,7 +41,7 @@ def convolutions(count, quantised):
 def test_each_kind_of_tiling_gives_the_same_answer(monkeypatch, device, quantised):
     allowed = [tiling for tiling in SAMPLES if tiling.group_size <= device.target.group_size]
     turns = iter(allowed)
-    monkeypatch.setattr(families, "tilings", lambda extent, target: [next(turns)])
+    monkeypatch.setattr(families, "choices", lambda *_: [next(turns)])
     assert_matches_reference(convolutions(len(allowed), quantised), "cl")
     assert next(turns, None) is None
 
@@ -72,8 +72,8 @@ def test_no_variant_exceeds_the_limits_of_a_device(device, family):
     subgraph = Subgraph(tuple(network.layers), (x,), tuple(network.results))
     for size, room in itertools.product((1, 48, 256), (1024, 16384)):
         target = dataclasses.replace(device.target, compute_units=64, group_size=size, local_bytes=room, family=family)
-        for step in compiler.lower(subgraph, target).steps:
-            written = [write() for write in step.variants.values()]
+        for launch in compiler.lower(subgraph, target).launches:
+            written = [write() for write in launch.variants.values()]
             assert written
             for kernel in written:
                 arrays = re.findall(r"__local float(4?) \w+\[(\d+)\]", kernel.source)

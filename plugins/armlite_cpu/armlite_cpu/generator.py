@@ -10,10 +10,12 @@ from armlite_cpu.ir.types import F16, F32, I8, I16, I32, I64, U8, Type
 from armlite_cpu.ir.values import Pointer, Value, join
 from armlite_cpu.native.llvm import assembly
 from armlite_cpu.targets.base import Target
+from armlite_cpu.targets.codes import CELL, CodeDot, Step
 from armlite_cpu.targets.dots import Dot, Tile
 from armlite_cpu.targets.taps import MaxTaps, Pixels, Taps
 
 __all__ = [
+    "CELL",
     "F16",
     "F32",
     "I8",
@@ -22,11 +24,13 @@ __all__ = [
     "I64",
     "U8",
     "Builder",
+    "CodeDot",
     "Dot",
     "GeneratedBackend",
     "MaxTaps",
     "Pixels",
     "Pointer",
+    "Step",
     "Taps",
     "Target",
     "Tile",

@@ -7,10 +7,12 @@ import numpy as np
 import armlite
 from armlite import Quantization
 from armlite_cpu.backend import TARGETS, GeneratedBackend
-from armlite_cpu.ir.types import I8, U8
+from armlite_cpu.ir.types import F16, I8, U8
 from armlite_cpu.native import llvm
 from armlite_cpu.targets.base import Target
-from armlite_cpu.targets.dots import WideDot
+from armlite_cpu.targets.codes import CodeDot, QuadDot
+from armlite_cpu.targets.dots import Dot, WideDot
+from armlite_cpu.targets.taps import Taps
 from armlite_cpu.targets.x86 import Avx2, Avx2Vnni
 
 NATIVE = [kind for kind in TARGETS if llvm.host().features.issuperset(kind.needs)]
@@ -33,6 +35,9 @@ class VnniStandIn(Avx2Vnni):
     features = ""
     wide_dot = Avx2.wide_dot
 
+    def code_dot(self):
+        return CodeDot(QuadDot(self.lanes, self.registers))
+
     def byte_dot(self, rows, symmetric):
         return PlainByteDot(self.lanes, self.registers)
 
@@ -47,6 +52,32 @@ class WideStandIn(Target):
 
     def byte_dot(self, rows, symmetric):
         return PlainByteDot(self.lanes, self.registers)
+
+
+@dataclass(frozen=True)
+class PlainHalfDot(Dot):
+    name = "fp16"
+    source = weight = sums = F16
+
+
+@dataclass(frozen=True)
+class PlainHalfTaps(Taps):
+    name = "fp16"
+    weight = sums = F16
+
+
+class HalfStandIn(Target):
+    """The shape of Arm with half-precision arithmetic, which LLVM spells out on a CPU that has none."""
+
+    name = "half_stand_in"
+    cpu = NATIVE[0].cpu
+    has_half = True
+
+    def layer_dot(self):
+        return PlainHalfDot(2 * self.lanes, self.registers)
+
+    def layer_taps(self):
+        return PlainHalfTaps(2 * self.lanes)
 
 
 def backend_for(kind, cache_bytes=512 << 10):

@@ -7,12 +7,13 @@ import pytest
 from armlite.backends import HOST
 from armlite.testing import CASE_TYPES, check_backend
 from armlite.testing.buffers import HostBuffers
-from armlite_cpu import program
 from armlite_cpu.lowering.registry import LAYERS
+from armlite_cpu.scheduling import addresses
 from plugins.armlite_cpu.tests.support import NATIVE, WideStandIn, backend_for
 
 REGISTERED = {kind.__name__ for kind in LAYERS.types}
-TYPES = [name for name in CASE_TYPES if name in REGISTERED or name.islower()]
+IN_PARTS = {"OneHot", "Pool3d"}
+TYPES = [name for name in CASE_TYPES if name in REGISTERED | IN_PARTS or name.islower()]
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def guarded_constants(monkeypatch):
     def allocate(nbytes):
         return HostBuffers(HOST, [], nbytes, guard="after").scratch
 
-    monkeypatch.setattr(program, "HOST", SimpleNamespace(allocate=allocate))
+    monkeypatch.setattr(addresses, "HOST", SimpleNamespace(allocate=allocate))
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -42,5 +43,10 @@ def test_sixteen_lanes_and_byte_products_agree_with_the_reference(name):
     assert report.types[name].passed
 
 
+@pytest.mark.parametrize("name", ["Attention", "Conv2d", "DepthwiseConv2d", "FullyConnected", "Pool2d", "Softmax"])
+def test_long_axes_agree_with_the_reference(name):
+    check_backend("cpu", threads=2, types=[name], cases=range(-1, -11, -2), guarded=True).raise_for_failures()
+
+
 def test_the_kit_has_cases_for_every_layer_that_the_backend_takes():
-    assert REGISTERED - set(CASE_TYPES) == {"Unsuited"}  # which gives no answer to compare
+    assert REGISTERED - set(CASE_TYPES) == {"Unsuited", "ReadSizes", "SizeList"}  # which only tracing makes

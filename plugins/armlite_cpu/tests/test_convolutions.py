@@ -6,6 +6,7 @@ import pytest
 import armlite
 from armlite import Quantization
 from armlite.testing import assert_matches_reference
+from armlite_cpu.conv.winograd import choice as winograd
 from armlite_cpu.targets.x86 import Avx2
 from plugins.armlite_cpu.tests.support import NATIVE, Net, VnniStandIn, WideStandIn, backend_for, kernels
 
@@ -32,6 +33,41 @@ def test_winograd_agrees_with_the_reference(dtype, shape, channels, padding, thr
     assert_matches_reference(net, WITHOUT_BYTE_PRODUCTS, threads=threads, guarded=True)
 
 
+@pytest.fixture(params=[*winograd._STRIDED_SCHEMES, winograd._LARGE_SCHEME], ids=lambda scheme: f"span {scheme.span}")
+def scheme(request, monkeypatch):
+    """Whether one of these pays depends on the machine, so it is the only choice."""
+    monkeypatch.setattr(winograd, "_schemes", lambda *_: [request.param])
+    monkeypatch.setattr(winograd, "_CLEAR_WIN", np.inf)
+    return request.param
+
+
+@pytest.mark.parametrize(("sizes", "padding"), [((2, 19, 24), ((2, 0), (1, 3))), ((None, None, None), "same")])
+def test_tiles_of_an_odd_span_agree_with_the_reference(scheme, sizes, padding):
+    net = Net()
+    net.output(net.conv(net.picture(*sizes, 21), 19, 3, strides=scheme.stride, padding=padding))
+    assert f"winograd {scheme.size}x" in kernels(net, BEST)[0]
+    assert_matches_reference(net, BEST, threads=2, open_sizes=None in sizes, guarded=True)
+
+
+def test_a_nan_anywhere_in_a_tile_of_an_odd_span_spoils_only_its_own_windows(scheme):
+    net = Net()
+    net.output(net.conv(net.picture(1, scheme.span, scheme.span, 4), 4, 3, strides=scheme.stride, padding="valid"), "y")
+    models = [armlite.optimize(net, [backend], threads=1) for backend in (BEST, "ref")]
+    for y, x in np.ndindex(scheme.span, scheme.span):
+        picture = np.ones(net.inputs["x"].shape, np.float32)
+        picture[0, y, x, 1] = np.nan
+        np.testing.assert_allclose(*(model.run(picture)["y"] for model in models), atol=1e-4)
+
+
+@pytest.mark.parametrize("sizes", [(2, 13, 10), (None, None, None)])
+def test_winograd_keeps_groups_apart(monkeypatch, sizes):
+    monkeypatch.setattr(winograd, "_CLEAR_WIN", np.inf)
+    net = Net()
+    net.output(net.conv(net.conv(net.picture(*sizes, 15), 96, 3, groups=3), 48, 3, groups=3, strides=2))
+    assert all("winograd" in name for name in kernels(net, BEST))
+    assert_matches_reference(net, BEST, threads=2, open_sizes=None in sizes, guarded=True)
+
+
 @pytest.mark.parametrize("weight", [127, -128])
 @pytest.mark.parametrize("channels", [32, 128, 512])
 def test_integer_winograd_is_exact_at_the_extremes(weight, channels):
@@ -55,6 +91,17 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_windows(odd):
     expected[8:11, 13:16] = True
     assert np.array_equal(~np.isfinite(model.run(spoilt)["y"][0]).all(axis=-1), expected)
     assert np.array_equal(model.run(x)["y"], clean)
+
+
+@pytest.mark.parametrize("at", [0, 151, 299])
+def test_a_value_that_is_not_finite_spoils_only_its_own_windows_of_a_signal(at):
+    net = Net()
+    net.output(net.conv(net.picture(1, 1, 300, 64), 64, (1, 7), dilations=(1, 2)), "y")
+    assert "winograd" in kernels(net, BEST)[0]
+    x = np.ones((1, 1, 300, 64), np.float32)
+    x[0, 0, at, 5] = np.nan
+    spoilt = np.isnan(armlite.optimize(net, [BEST]).run(x)["y"][0, 0]).any(axis=-1)
+    assert np.flatnonzero(spoilt).tolist() == [pixel for pixel in range(at - 6, at + 7, 2) if 0 <= pixel < 300]
 
 
 @pytest.mark.parametrize("backend", [BEST, backend_for(WideStandIn)], ids=["best", "wide"])
@@ -141,6 +188,28 @@ def test_narrow_groups_run_as_a_depthwise_convolution(dtype, channels, made, opt
     net.output(net.conv(net.picture(2, 8, 7, channels), made, (3, 2), groups=9, **options))
     assert "stencil" in kernels(net, backend)[0]
     assert_matches_reference(net, backend, threads=2, guarded=True)
+
+
+@pytest.mark.parametrize("kind", [NATIVE[0], NATIVE[-1]])
+@pytest.mark.parametrize(
+    ("size", "kernel", "options"),
+    [(2, 3, {"dilations": (2, 3)}), (4, (2, 5), {"padding": "valid"}), (0, 3, {"strides": 2, "clamp": (0, 6)})],
+)
+def test_groups_that_fill_a_vector_go_round_its_lanes(kind, size, kernel, options):
+    net = Net("float32")
+    x = net.picture(2, 8, 19, 5 * (size or kind.lanes))
+    net.output(net.conv(x, x.shape[3], kernel, groups=5, **options))
+    assert "grouped" in kernels(net, backend_for(kind))[0]
+    assert_matches_reference(net, backend_for(kind), threads=2, guarded=True)
+
+
+def test_a_nan_stays_in_its_group():
+    net = Net("float32")
+    net.output(net.conv(net.picture(1, 1, 1, 12), 12, 3, groups=3), "y")
+    x = np.ones((1, 1, 1, 12), np.float32)
+    x[..., 5] = np.nan
+    y = armlite.optimize(net, [BEST]).run(x)["y"]
+    assert np.flatnonzero(np.isnan(y)).tolist() == [4, 5, 6, 7]
 
 
 @pytest.mark.parametrize(

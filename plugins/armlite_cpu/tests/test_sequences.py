@@ -6,6 +6,7 @@ import pytest
 import armlite
 from armlite import Quantization, TensorInfo, layers
 from armlite.testing import assert_matches_reference
+from armlite_cpu.lowering import rounds
 from plugins.armlite_cpu.tests.support import NATIVE, Net, WideStandIn, backend_for
 
 pytestmark = pytest.mark.parametrize("target", [NATIVE[0], WideStandIn], ids=lambda kind: kind.name)
@@ -51,7 +52,8 @@ def recurrent_inputs(net, layer, units, width, batch=3, steps=4):
         ("int8", layers.Lstm(extras=("projection", "projection_bias"), projection_clip=0.5, coupled="input"), 33),
     ],
 )
-def test_matrices_of_several_panels(dtype, layer, width, target):
+def test_matrices_of_several_panels_and_states_that_wait_between_rounds(dtype, layer, width, target, monkeypatch):
+    monkeypatch.setattr(rounds, "ROUND_CYCLES", 1)
     net = Net(dtype)
     agrees(net, layer, recurrent_inputs(net, layer, 75, width), target, threads=2)
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from armlite_cpu.native.signals import HeldSignals
+from armlite.native import HeldSignals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX signals")
 

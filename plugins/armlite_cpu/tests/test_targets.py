@@ -7,14 +7,15 @@ import pytest
 import armlite
 from armlite.testing import make_case
 from armlite_cpu.backend import TARGETS
-from armlite_cpu.bands import fuse_bands
 from armlite_cpu.generator import assembly
 from armlite_cpu.lowering.context import lower_subgraph
 from armlite_cpu.lowering.registry import LAYERS
 from armlite_cpu.native import jit, llvm
-from armlite_cpu.schedule import schedule
+from armlite_cpu.scheduling.bands import fuse_bands
+from armlite_cpu.scheduling.shares import record
 from armlite_cpu.targets import x86
 from plugins.armlite_cpu.tests.support import NATIVE, Net
+from support import packed
 
 X86 = [kind for kind in TARGETS if issubclass(kind, x86.Avx2)]
 PRODUCTS = {"avx2": "vpmaddwd", "avx2_vnni": "vpdpbusd", "avx512": "vpmaddwd", "avx512_vnni": "vpdpbusd"}
@@ -25,8 +26,8 @@ def listings(network, kind):
     target.triple = "x86_64-unknown-linux-gnu"
     subgraph = armlite.backends.Subgraph(tuple(network.layers), tuple(network.sources), tuple(network.results))
     operations = lower_subgraph(subgraph, target, 1, LAYERS).operations
-    steps = schedule(fuse_bands(operations, 1, target.cache_bytes), 1)
-    used = {kernel for step in steps for chunk in step.chunks for kernel, _ in chunk.calls}
+    steps = record(fuse_bands(operations, 1, target.cache_bytes), 1)
+    used = {kernel for step in steps for kernel, _ in step.chunk.calls}
     return [assembly(kernel, target) for kernel in used]
 
 
@@ -47,6 +48,15 @@ def test_the_inner_loop_has_the_right_products_and_no_spills(kind, dtype):
     assert inner.count(product) >= 2 * kind.registers
     assert ("zmm" in inner) == (kind.lanes == 16)
     assert not re.search(r"\(%rsp\).*mm|mm.*\(%rsp\)", inner)
+
+
+@pytest.mark.parametrize("kind", X86)
+def test_packed_weights_are_multiplied_as_bytes_with_no_spills(kind):
+    product = "vpdpbusd" if "vnni" in kind.name else "vpmaddubsw"
+    bodies = [body for listing in listings(packed.product(9, 64, 128), kind) for body in loops(listing)]
+    inner = [body for body in bodies if product in body]
+    assert sorted(body.count(product) for body in inner) == [16, 64]  # for one row, and for four
+    assert not re.search(r"\(%rsp\).*mm|mm.*\(%rsp\)", "".join(inner))
 
 
 @pytest.mark.parametrize("kind", [x86.Avx2, x86.Avx512])

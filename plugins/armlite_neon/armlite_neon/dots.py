@@ -12,26 +12,41 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlite.backends import Array
-from armlite_cpu.generator import F16, F32, I8, I16, I32, I64, Dot, Pointer, Tile, Value, join
-from armlite_neon.instructions import interleave, pin, sadalp, sdot, smmla, smull, split, spread
+from armlite_cpu.generator import F16, F32, I8, I16, I32, I64, Dot, Pointer, Tile, Value
+from armlite_neon.instructions import hidden, interleave, pin, sadalp, sdot, smmla, smull, split, spread
 
 _TALLEST = 10
 
 
-@dataclass(frozen=True)
+def _half_vectors(weights: Pointer, step: int, width: int) -> list[Value]:
+    """A step's 16-bit weights, in fours."""
+    start, count = weights + step * width * 4, width * 4
+    return [part for at in range(0, count, 8) for part in split((start + at).load(min(8, count - at)), 4)]
+
+
 class LaneDot(Dot):
-    """Float32 by FMLA. `unroll` steps use up one vector of inputs."""
+    """Products by lane, by default of float32."""
 
     name = "fmla"
     temporaries = 4
     """The registers that hold weights and partial results."""
+
+    @property
+    def reach(self) -> int:
+        """The steps that use up one vector of inputs."""
+        return 128 // (self.source.bits * self.group)
 
     def max_rows(self, vectors: int) -> int:
         return min((self.registers - self.temporaries) // (vectors + 1), _TALLEST)
 
     def cycles(self, rows: int, vectors: int) -> float:
         # A little core cannot issue a vector load beside a multiplication, so loads count in full.
-        return (max(rows * vectors, 8) + 0.75 * vectors + (rows + 2) / self.unroll) / 2
+        return (max(rows * vectors, 8) + 0.75 * vectors + (rows + 2) / self.reach) / 2
+
+    def load_initial(self, initial: Pointer, rows: int, vectors: int) -> Tile:
+        """Each row loads its own, in pairs. That is fewer instructions than copying, and keeps the multipliers free."""
+        load = super().load_initial
+        return [load(initial := hidden(initial), 1, vectors)[0] for _ in range(rows)]
 
     def advance(self, sums: Tile, rows: Sequence[Pointer], weights: Pointer, steps: int) -> Tile:
         sums, width = [list(totals) for totals in sums], len(sums[0])
@@ -59,38 +74,54 @@ class LaneDot(Dot):
         return weights.intrinsic("fma", inputs, total)
 
 
-@dataclass(frozen=True)
-class HalfDot(LaneDot):
-    """Half-precision products and sums. One register holds the sums of two vectors of float32 results."""
+class EarlyDot(LaneDot):
+    """Loads each pair of weights while the pair before is multiplied, or a core that runs in order would wait."""
+
+    unroll = 8
+
+    def advance(self, sums: Tile, rows: Sequence[Pointer], weights: Pointer, steps: int) -> Tile:
+        sums, width, lanes = [list(totals) for totals in sums], len(sums[0]), 128 // self.weight.bits
+        pairs = [range(first, min(first + 2, steps * width)) for first in range(0, steps * width, 2)]
+        coming = [(weights + index * lanes).load(lanes) for index in pairs[0]]
+        for pair, following in zip(pairs, [*pairs[1:], range(0)]):
+            loaded, coming = coming, [(weights + index * lanes).load(lanes) for index in following]
+            for index, vector in zip(pair, [pin(each, 31 - n % 4) for n, each in zip(pair, loaded)]):
+                step, column = divmod(index, width)
+                if not column and not step % self.reach:
+                    inputs = self._inputs([row + step * self.group for row in rows])
+                for totals, row in zip(sums, inputs):
+                    totals[column] = pin(self.multiply(totals[column], self.select(row, step % self.reach), vector))
+        return sums
+
+    def _inputs(self, rows: Sequence[Pointer]) -> list[Value]:
+        """In the first registers, as lanes of 16 bits must be. Left to choose, LLVM spills a tile that fills all."""
+        loaded = [row.load(128 // self.source.bits) for row in rows]
+        return [pin(vector, index) for index, vector in enumerate(loaded)]
+
+
+class HalfWeightDot(LaneDot):
+    """Float32 by FMLA, with weights that are widened as they are loaded."""
+
+    name = "fmla, float16 weights"
+    weight = F16
+    temporaries = 6
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return super().cycles(rows, vectors) + vectors / 2
+
+    def load_step(self, weights: Pointer, step: int, width: int) -> list[Value]:
+        return [part.to(F32) for part in _half_vectors(weights, step, width)]
+
+
+class HalfDot(EarlyDot):
+    """Half-precision products and sums, eight to a vector."""
 
     name = "fmla fp16"
     source = F16
     weight = F16
-    unroll = 8
-
-    def max_rows(self, vectors: int) -> int:
-        return super().max_rows(vectors // 2 + vectors % 2)
-
-    def cycles(self, rows: int, vectors: int) -> float:
-        return super().cycles(rows, vectors // 2 + vectors % 2)
-
-    def start(self, initial: Tile) -> Tile:
-        return [[join(row[at : at + 2]).to(F16) for at in range(0, len(row), 2)] for row in initial]
-
-    def finish(self, sums: Tile, rows: int) -> Tile:
-        return [[part.to(F32) for total in row for part in split(pin(total), self.lanes)] for row in sums]
-
-    def advance(self, sums: Tile, rows: Sequence[Pointer], weights: Pointer, steps: int) -> Tile:
-        sums, inputs = [list(totals) for totals in sums], [row.load(8) for row in rows]
-        for step in range(steps):
-            for column, lanes in enumerate(total.type.lanes for total in sums[0]):
-                vector, weights = weights.load(lanes), weights + lanes
-                for totals, row in zip(sums, inputs):
-                    totals[column] = self.multiply(totals[column], row.shuffle([step] * lanes), vector)
-        return sums
+    sums = F16
 
 
-@dataclass(frozen=True)
 class WideningDot(LaneDot):
     """16-bit inputs and weights by SMLAL, which suits every integer layer."""
 
@@ -104,14 +135,12 @@ class WideningDot(LaneDot):
         return spread(inputs, step, 16, width=64)
 
     def load_step(self, weights: Pointer, step: int, width: int) -> list[Value]:
-        start, count = weights + step * width * self.lanes, width * self.lanes
-        return [part for at in range(0, count, 8) for part in split((start + at).load(min(8, count - at)), self.lanes)]
+        return _half_vectors(weights, step, width)
 
     def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
         return total + smull(weights, inputs)
 
 
-@dataclass(frozen=True)
 class ByteDot(LaneDot):
     """Signed bytes, four of them to a step."""
 
@@ -126,7 +155,6 @@ class ByteDot(LaneDot):
         return super().cycles(rows, vectors) * (1.1 if vectors % 2 else 1)
 
 
-@dataclass(frozen=True)
 class PairwiseDot(ByteDot):
     """Bytes without a dot product: SMULL and SMLAL2 sum two products in 16 bits, and SADALP widens pairs of those.
 
@@ -159,14 +187,13 @@ class PairwiseDot(ByteDot):
 
 
 @dataclass(frozen=True)
-class SignedDot(ByteDot):
+class SignedDot(ByteDot, EarlyDot):
     name = "sdot"
 
     def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
         return sdot(total, weights, inputs)
 
 
-@dataclass(frozen=True)
 class MatrixDot(ByteDot):
     """SMMLA, for which each register of sums holds two rows by two columns. An odd last row is paired with itself."""
 
@@ -179,6 +206,9 @@ class MatrixDot(ByteDot):
 
     def cycles(self, rows: int, vectors: int) -> float:
         return super().cycles(rows + rows % 2, vectors) + vectors / 2
+
+    def load_initial(self, initial: Pointer, rows: int, vectors: int) -> Tile:
+        return Dot.load_initial(self, initial, rows, vectors)  # rows that are the same are interleaved only once
 
     def start(self, initial: Tile) -> Tile:
         pairs = zip(initial[::2], [*initial[1::2], initial[-1]])

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from armlite_cpu.generator import I32, Type, Value, join
+from armlite_cpu.generator import I32, Pointer, Type, Value, join
 
 
 def _call(name: str, result: Type, *arguments: Value) -> Value:
     return arguments[0].code.call(f"llvm.aarch64.neon.{name}", result, *arguments)
 
 
-def pin(vector: Value) -> Value:
-    """The same vector, computed before any later load or pin. It costs no instruction.
+def pin(vector: Value, register: int | None = None) -> Value:
+    """The same vector, computed before any later load or pin, in this register or any. It costs no instruction.
 
     LLVM would otherwise start loads and products so early, or finish sums so late, that the registers run out.
     """
-    return vector.code.emit(vector.type, f'call {vector.type} asm sideeffect "", "=w,0"({vector})')
+    place = "w" if register is None else f"{{v{register}}}"
+    return vector.code.emit(vector.type, f'call {vector.type} asm sideeffect "", "={place},0"({vector})')
+
+
+def hidden(address: Pointer) -> Pointer:
+    """The same address. LLVM can no longer tell how it relates to others, and so uses it as it is."""
+    return Pointer(address.code, address.type, address.code.assign(f'call ptr asm "", "=r,0"({address})'))
 
 
 def split(vector: Value, lanes: int) -> list[Value]:
@@ -46,6 +52,12 @@ def smull(a: Value, b: Value) -> Value:
 def sadalp(total: Value, halves: Value) -> Value:
     """Add each pair of neighbouring int16 to an int32."""
     return total + _call("saddlp.v4i32.v8i16", total.type, halves)
+
+
+def add_quads(a: Value, b: Value) -> Value:
+    """The int32 sum of each four neighbouring int16, from one vector and then from the other."""
+    pairs = [_call("saddlp.v4i32.v8i16", I32.times(4), halves) for halves in (a, b)]
+    return _call("addp.v4i32", I32.times(4), *pairs)
 
 
 def sdot(total: Value, a: Value, b: Value) -> Value:

@@ -8,12 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlite.backends import Array
-from armlite_cpu.generator import F16, F32, I8, I16, I32, U8, MaxTaps, Pixels, Pointer, Taps, Type, Value, join
-from armlite_neon.instructions import interleave, pin, sdot, smull, split
+from armlite_cpu.generator import F16, I8, I16, I32, U8, MaxTaps, Pixels, Pointer, Taps, Type, Value, join
+from armlite_neon.instructions import hidden, interleave, pin, sdot, smull, split
+
+
+class LoadingTaps(Taps):
+    def load_initial(self, initial: Pointer, pixels: int) -> list[Value]:
+        """Each pixel loads its own, in pairs. That is fewer instructions than copying them."""
+        return [(initial := hidden(initial)).load(self.lanes) for _ in range(pixels)]
 
 
 @dataclass(frozen=True)
-class PairedTaps(Taps):
+class PairedTaps(LoadingTaps):
     """Float32, eight channels at a time."""
 
     lanes: int = 8
@@ -24,27 +30,46 @@ class PairedTaps(Taps):
         return max(min((registers - 2 * min(kernel_width, 5) - 8) // 2, 7), 1)
 
     def finish(self, sums: list[Value]) -> list[Value]:
-        return [join([pin(part) for part in split(total, 4)]) for total in sums]
+        return [self._pinned(total) for total in sums]
+
+    def _pinned(self, pair: Value) -> Value:
+        return join([pin(part) for part in split(pair, self.lanes // 2)])
 
 
 @dataclass(frozen=True)
 class HalfTaps(PairedTaps):
-    """Half-precision products and sums."""
+    """Half-precision products and sums, sixteen channels at a time."""
+
+    lanes: int = 16
 
     name = "fmla fp16"
     weight = F16
+    sums = F16
 
-    def start(self, initial: Value, pixels: int) -> list[Value]:
-        return [initial.to(F16)] * pixels
+    def advance(
+        self, sums: list[Value], pixels: Pixels, weights: Pointer, rows: int, columns: Sequence[Sequence[int]]
+    ) -> list[Value]:
+        """Each column is loaded while the one before is multiplied, or a core that runs in order would wait."""
+        sums, width, used = list(sums), len(columns[0]), sorted({column for taps in columns for column in taps})
+        places = [(row, column) for row in range(rows) for column in used]
+        factors: dict[tuple[int, int], Value] = {}
 
-    def finish(self, sums: list[Value]) -> list[Value]:
-        return [pin(total).to(F32) for total in sums]
+        def load(row: int, column: int) -> Value:
+            for tap in sorted({taps.index(column) for taps in columns if column in taps}):
+                if (row, tap) not in factors:
+                    factors[row, tap] = self.load_weights(weights + (row * width + tap) * self.lanes)
+            return self.load_inputs(pixels(row, column))
 
-    def load_inputs(self, pixel: Pointer) -> Value:
-        return pixel.load(self.lanes).to(F16)
+        coming = load(*places[0])
+        for (row, column), following in zip(places, [*places[1:], None]):
+            inputs, coming = coming, load(*following) if following else coming
+            inputs = self._pinned(inputs)
+            for pixel, taps in enumerate(columns):
+                if column in taps:
+                    sums[pixel] = self._pinned(self.take(sums[pixel], inputs, factors[row, taps.index(column)]))
+        return sums
 
 
-@dataclass(frozen=True)
 class WideningTaps(PairedTaps):
     """Bytes, widened to 16 bits for SMLAL. It takes any weights and any window."""
 
@@ -60,7 +85,7 @@ class WideningTaps(PairedTaps):
 
 
 @dataclass(frozen=True)
-class ColumnTaps(Taps):
+class ColumnTaps(LoadingTaps):
     """SDOT down the columns of a window that is three rows high, for weights that fit a byte.
 
     Each input column is transposed once, so that a channel's three rows lie together, and serves every output that
@@ -106,6 +131,13 @@ class FloatMaxTaps(PairedTaps, MaxTaps):
 
     def take(self, total: Value, inputs: Value, weights: Value) -> Value:
         return total.intrinsic("maximum", inputs)
+
+
+@dataclass(frozen=True)
+class HalfMaxTaps(FloatMaxTaps):
+    lanes: int = 16
+
+    sums = F16
 
 
 @dataclass(frozen=True)

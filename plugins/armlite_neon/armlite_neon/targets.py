@@ -5,11 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from armlite.backends import Array
-from armlite_cpu.generator import F16, F32, I16, I32, U8, Builder, Dot, Pointer, Taps, Target, Type, Value, join
-from armlite_neon import host
-from armlite_neon.dots import HalfDot, LaneDot, MatrixDot, PairwiseDot, SignedDot, WideningDot
+from armlite.native import host
+from armlite_cpu.generator import (
+    F16,
+    F32,
+    I16,
+    I32,
+    U8,
+    Builder,
+    CodeDot,
+    Dot,
+    Pointer,
+    Taps,
+    Target,
+    Type,
+    Value,
+    join,
+)
+from armlite_neon.codes import MatrixCodeDot, PairwiseCodeDot, SignedCodeDot
+from armlite_neon.dots import EarlyDot, HalfDot, HalfWeightDot, MatrixDot, PairwiseDot, SignedDot, WideningDot
 from armlite_neon.instructions import fcvtns, saturating_narrow, split, table_lookup
-from armlite_neon.taps import ByteMaxTaps, ColumnTaps, FloatMaxTaps, HalfTaps, PairedTaps, WideningTaps
+from armlite_neon.taps import ByteMaxTaps, ColumnTaps, FloatMaxTaps, HalfMaxTaps, HalfTaps, PairedTaps, WideningTaps
 
 
 class Neon(Target):
@@ -18,19 +34,26 @@ class Neon(Target):
     name = "neon"
     triple = None if host.is_aarch64() else "aarch64-unknown-linux-gnu"
     registers = 32
+    lane_register = "w"
     lookup_lanes = 64
 
     def __init__(self) -> None:
         self.features = ",".join(f"+{feature}" for feature in ("neon", *self.needs))
 
     def float_dot(self) -> Dot:
-        return LaneDot(self.lanes, self.registers)
+        return EarlyDot(self.lanes, self.registers)
+
+    def half_weight_dot(self) -> Dot:
+        return HalfWeightDot(self.lanes, self.registers)
 
     def wide_dot(self) -> Dot:
         return WideningDot(self.lanes, self.registers)
 
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         return PairwiseDot(self.lanes, self.registers) if symmetric else self.wide_dot()
+
+    def code_dot(self) -> CodeDot:
+        return PairwiseCodeDot(PairwiseDot(self.lanes, self.registers), rows=2)
 
     def float_taps(self) -> Taps:
         return PairedTaps()
@@ -95,6 +118,9 @@ class DotProduct(Neon):
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         return SignedDot(self.lanes, self.registers)
 
+    def code_dot(self) -> CodeDot:
+        return SignedCodeDot(SignedDot(self.lanes, self.registers))
+
     def byte_taps(self, source: Type, weights: Array, unrolled: bool, largest_sum: int) -> Taps:
         fits = unrolled and len(weights) == 3 and weights.min() >= -128 and weights.max() <= 127
         return ColumnTaps() if fits else WideningTaps()
@@ -107,16 +133,23 @@ class I8mm(DotProduct):
     def byte_dot(self, rows: int, symmetric: bool) -> Dot:
         return MatrixDot(self.lanes, self.registers) if rows > 1 else super().byte_dot(rows, symmetric)
 
+    def code_dot(self) -> CodeDot:
+        return MatrixCodeDot(MatrixDot(self.lanes, self.registers))
+
 
 class NeonHalf(Neon):
     name = "neon, fp16"
     needs: tuple[str, ...] = ("fullfp16",)
+    has_half = True
 
     def layer_dot(self) -> Dot:
-        return HalfDot(self.lanes, self.registers)
+        return HalfDot(2 * self.lanes, self.registers)
 
-    def float_taps(self) -> Taps:
+    def layer_taps(self) -> Taps:
         return HalfTaps()
+
+    def max_taps(self, source: Type) -> Taps:
+        return HalfMaxTaps() if source == F16 else super().max_taps(source)
 
 
 class DotProductHalf(DotProduct, NeonHalf):

@@ -1,9 +1,9 @@
 import pytest
 
-from armlite_neon import host
+from armlite.native import host
 from armlite_neon.targets import TARGETS
-from plugins.armlite_neon.tests import emulator
 from plugins.armlite_neon.tests.cores import EmulatedCore, NativeCore
+from support import emulator
 
 EMULATED = {"cortex-a53": ("neon", False), "cortex-a76": ("dotprod", True), "max,sme=off": ("i8mm", True)}
 """Each core's tier, and whether it has half arithmetic."""

@@ -1,10 +1,12 @@
 """What the tests have done on an Arm core. Run as a script, it serves pickled calls of these functions."""
 
+import ctypes
 import pickle
 import sys
 import traceback
 
 import armlite
+from armlite.backends import MappedImage
 from armlite.testing import assert_matches_reference, check_backend
 
 
@@ -27,6 +29,11 @@ def infer(source, inputs, **settings):
     """The outputs, and the backends that had a part in them."""
     model = armlite.optimize(armlite.load(source) if isinstance(source, str) else source, **settings)
     return list(model.run(*inputs).values()), {record.backend for record in model.placement}
+
+
+def call_mapped(image, name, x):
+    mapped = MappedImage(image)
+    return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(mapped.addresses[name])(x)
 
 
 def serve(requests, replies):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from armlite import Network, Quantization, TensorInfo
+from armlite import Network, Quantization, TensorInfo, layers
 
 FORMATS = {"float32": None, "int8": Quantization(0.05, -3), "uint8": Quantization(0.05, 120)}
 
@@ -48,4 +48,14 @@ def logistic(count):
     network = Network()
     x = network.input("x", TensorInfo((count,), "int8", FORMATS["int8"]))
     network.output(network.logistic(x, output=Quantization(1 / 256, -128)))
+    return network
+
+
+def attention(tokens=67, heads=2, size=12):
+    """With a few queries left over after whole blocks."""
+    network = Network()
+    x = network.input("x", (1, tokens, heads * size))
+    weights = np.random.default_rng(0).normal(size=(3, heads * size, heads * size)).astype(np.float32) / 5
+    parts = [network.fully_connected(x, each) for each in weights]
+    network.output(network.apply(layers.Attention(heads=heads, scale=0.3), *parts))
     return network

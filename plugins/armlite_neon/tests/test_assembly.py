@@ -10,18 +10,22 @@ from unittest import mock
 import pytest
 
 import armlite
-from armlite_cpu.generator import GeneratedBackend, assembly
+from armlite_cpu.generator import GeneratedBackend, Target, assembly
 from armlite_cpu.native import jit
 from armlite_neon.targets import TARGETS
 from plugins.armlite_neon.tests import networks
+from support import packed
 
 NETWORKS = {
     "pointwise": networks.pointwise,
     "narrow pointwise": functools.partial(networks.pointwise, taken=144, made=24),
-    "3x3": lambda dtype: networks.weighted("conv2d", dtype, (1, 40, 40, 64), (64, 3, 3, 64), strides=2, padding="same"),
+    "3x3": lambda dtype: networks.weighted("conv2d", dtype, (1, 40, 40, 64), (64, 3, 3, 64), strides=3, padding="same"),
     "depthwise": networks.depthwise,
     "strided depthwise": functools.partial(networks.depthwise, stride=2),
     "5x5 depthwise": functools.partial(networks.depthwise, size=5),
+    "packed row": lambda bits: packed.product(1, 64, 128, bits=bits),
+    "packed rows": lambda bits: packed.product(16, 64, 128, bits=bits),
+    "half weights": lambda dtype: packed.half_product(40),
     "max pool": networks.max_pool,
     "table": lambda dtype: networks.logistic(4096),
 }
@@ -37,14 +41,14 @@ class Lowered(BaseException):
 
 
 @functools.cache
-def inner_loop(name, dtype, tier, precision="fp32"):
+def inner_loop(name, dtype, tier, precision="fp32", holding=""):
     """The instructions of the longest loop that has no branch within it, over all of the network's kernels."""
 
     class Foreign(GeneratedBackend):
         name, contract, target = "foreign", 1, TARGETS[tier][precision]()
 
     def stop(kernels, target):
-        raise Lowered(*kernels)
+        raise Lowered(*kernels.values())
 
     Foreign.target.triple = "aarch64-unknown-linux-gnu"  # Apple's has another syntax
     with mock.patch.object(jit, "load", stop), pytest.raises(Lowered) as lowered:
@@ -52,7 +56,7 @@ def inner_loop(name, dtype, tier, precision="fp32"):
     text = "".join(assembly(kernel, Foreign.target) for kernel in lowered.value.args)
     text = re.sub(r"\t//.*\n", "", text)
     bodies = [body for _, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t(?:b\.\w+|cbn?z)\t.*\1$", text, re.M)]
-    return [" ".join(line.split()) for line in max(bodies, key=len).splitlines()]
+    return [" ".join(line.split()) for line in max((b for b in bodies if holding in b), key=len).splitlines()]
 
 
 def check(loop, pattern, share):
@@ -64,8 +68,8 @@ def check(loop, pattern, share):
 @pytest.mark.parametrize(
     ("dtype", "tier", "precision", "pattern", "share"),
     [
-        ("float32", "neon", "fp32", FMLA_BY_LANE, 0.75),
-        ("float32", "dotprod", "fp16", r"fmla v\d+\.8h, v\d+\.8h, v\d+\.h\[\d\]", 0.75),
+        ("float32", "neon", "fp32", FMLA_BY_LANE, 0.8),
+        ("float32", "dotprod", "fp16", r"fmla v\d+\.8h, v\d+\.8h, v\d+\.h\[\d\]", 0.84),
         ("int8", "neon", "fp32", r"(smull|smlal2?) v\d+\.8h|sadalp", 0.7),
         ("uint8", "neon", "fp32", r"smlal2? v\d+\.4s, v\d+\.\dh, v\d+\.h\[\d\]", 0.8),
         ("int8", "dotprod", "fp32", SDOT_BY_LANE, 0.72),
@@ -77,6 +81,26 @@ def test_a_product_is_mostly_multiplications_fed_by_paired_loads(name, dtype, ti
     loop = inner_loop(name, dtype, tier, precision)
     check(loop, pattern, share)
     assert any(line.startswith("ldp q") for line in loop)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("name", "tier", "instruction", "share"),
+    [
+        ("packed row", "neon", "smull", 0.01),
+        ("packed rows", "neon", "smull", 0.01),
+        ("packed row", "dotprod", "sdot", 0.25),
+        ("packed rows", "dotprod", "sdot", 0.45),
+        ("packed row", "i8mm", "sdot", 0.25),
+        ("packed rows", "i8mm", "smmla", 0.28),
+    ],
+)
+def test_packed_weights_are_multiplied_as_bytes(name, bits, tier, instruction, share):
+    check(inner_loop(name, bits, tier, holding=instruction), instruction, share)
+
+
+def test_float16_weights_are_widened_as_they_are_loaded():
+    check(inner_loop("half weights", "float32", "neon", holding="fcvtl"), FMLA_BY_LANE, 0.65)
 
 
 @pytest.mark.parametrize("name", [*WINDOWS, "5x5 depthwise"])
@@ -104,6 +128,22 @@ def test_depthwise_takes_three_sdot_and_one_rounding_for_each_vector_of_results(
 @pytest.mark.parametrize(("dtype", "pattern"), [("float32", "fmax "), ("int8", r"smax v\d+\.16b")])
 def test_a_max_pool_compares_values_as_they_are_stored(dtype, pattern):
     check(inner_loop("max pool", dtype, "neon"), pattern, 0.1)
+
+
+@pytest.mark.parametrize("tier", ["portable", "neon", "dotprod"])
+def test_code_that_a_cortex_a53_may_run_parts_a_multiply_add_from_the_load_before_it(tier):
+    """Its erratum 835769 can spoil a 64-bit multiply-accumulate that comes straight after a memory access."""
+
+    class Exposed:
+        def emit(self, b, target):
+            x, y, z = b.integer(), b.integer(), b.integer()
+            b.finish(x * y + z)
+
+    target = Target() if tier == "portable" else TARGETS[tier]["fp32"]()
+    target.triple = "aarch64-unknown-linux-gnu"
+    names = re.findall(r"^\t([a-z]+)", assembly(Exposed(), target), re.M)
+    before = names[names.index("madd") - 1]
+    assert before in ("ldr", "ldp") if tier == "dotprod" else before == "nop"
 
 
 def test_a_table_is_held_in_registers():

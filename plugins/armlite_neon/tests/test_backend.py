@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import armlite
-from armlite_neon import host
+from armlite.native import host
 from armlite_neon.plugin import NeonBackend, NeonOptions
 from plugins.armlite_neon.tests import networks
 
@@ -18,7 +18,7 @@ A53, A76, V1 = set(), {"dotprod", "fullfp16"}, {"dotprod", "fullfp16", "i8mm"}
 @pytest.fixture
 def pretend(monkeypatch):
     def pretend(machine="aarch64", system="Linux", **libc):
-        monkeypatch.setattr(platform, "machine", lambda: machine)
+        monkeypatch.setattr(host, "architecture", lambda: machine)
         monkeypatch.setattr(platform, "system", lambda: system)
         monkeypatch.setattr(
             host, "ctypes", SimpleNamespace(**{**vars(ctypes), "CDLL": lambda _: SimpleNamespace(**libc)})
@@ -48,6 +48,27 @@ def test_it_is_unavailable_off_arm_and_says_why(pretend):
     with pytest.warns(UserWarning, match="'neon' is skipped"):
         model = armlite.optimize(networks.logistic(8), backends=["neon", "ref"])
     assert [record.backend for record in model.placement] == ["ref"]
+
+
+@pytest.mark.parametrize(
+    ("system", "build", "machine", "expected"),
+    [
+        ("win32", "win-amd64", "ARM64", False),
+        ("win32", "win32", "ARM64", False),
+        ("win32", "win-arm64", "ARM64", True),
+        ("linux", "x86_64-linux-gnu", "aarch64", False),
+        ("linux", "arm-linux-gnueabihf", "aarch64", False),
+        ("linux", "aarch64-linux-musl", "aarch64", True),
+        ("darwin", "darwin", "arm64", True),
+        ("darwin", "darwin", "x86_64", False),
+    ],
+)
+def test_the_process_decides_and_not_the_machine(monkeypatch, system, build, machine, expected):
+    implementation = SimpleNamespace() if system == "win32" else SimpleNamespace(_multiarch=build)
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform=system, implementation=implementation, maxsize=2**63 - 1))
+    monkeypatch.setattr("sysconfig.get_platform", lambda: build)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert host.is_aarch64() == expected
 
 
 def test_a_32_bit_python_on_a_64_bit_kernel_is_refused(pretend, monkeypatch):

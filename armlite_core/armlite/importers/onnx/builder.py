@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from armlite import layers
-from armlite.errors import ArmliteError, NotYetKnown, require
+from armlite.errors import ArmliteError, NotYetKnown, SizesWanted, require
 from armlite.graph import Graph
 from armlite.importers.onnx.registry import NEWEST_OPSET
 from armlite.layers.checks import axis_index, axis_indices, require_indices
 from armlite.layers.elementwise import BinaryOp
+from armlite.layers.shapes import size_tensor
 from armlite.layers.unary import UnaryOp
+from armlite.sizes import Dim
 from armlite.tensor import Array, Shape, Tensor, TensorInfo
 
 if TYPE_CHECKING:
@@ -48,8 +50,28 @@ class Builder:
         return self.add_node(self.graph, kind, NEWEST_OPSET, inputs, attributes, 1)[0]
 
     def constant(self, value: ArrayLike, dtype: DTypeLike = np.int64) -> Tensor:
-        with np.errstate(over="ignore"):
+        if isinstance(value, Dim):
+            return self.from_sizes([value], (), dtype)
+        if isinstance(value, int | float) and np.dtype(dtype).kind in "iu":
+            bounds = np.iinfo(np.dtype(dtype).name)
+            require(bounds.min <= value <= bounds.max, f"the type {bounds.dtype} cannot hold {value}")
+        with np.errstate(over="ignore", invalid="ignore"):
             return self.graph.constant(np.asarray(value, dtype))
+
+    def from_sizes(
+        self, sizes: Sequence[int], shape: Sequence[int] | None = None, dtype: DTypeLike = np.int64
+    ) -> Tensor:
+        """A tensor of sizes, any of which may be open."""
+        return self.cast(size_tensor(self.graph, sizes, shape), dtype)
+
+    def size_in(self, x: Tensor) -> int:
+        """The one integer in a tensor that this lowering has computed, as a size."""
+        try:
+            return one_size(x)
+        except SizesWanted as lack:
+            if not (read := self.graph.tracer and self.graph.tracer.revealed(self.graph, [x], lack)):
+                raise
+            return one_size(read[0])
 
     def unary(self, op: UnaryOp, x: Tensor, alpha: float = 0.0, beta: float = 0.0) -> Tensor:
         return self.apply(layers.Unary(op=op, alpha=alpha, beta=beta), x)
@@ -69,11 +91,23 @@ class Builder:
     def div(self, a: Operand, b: Operand) -> Tensor:
         return self.binary("div", a, b)
 
+    def clamp(self, x: Tensor, low: int, high: int) -> Tensor:
+        """Between two sizes."""
+        if x.dtype.kind == "f" and Dim not in (type(low), type(high)):
+            return self.unary("clamp", x, low, high)
+        return self.binary("minimum", self.binary("maximum", x, low), high)
+
     def select(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
         return self.apply(layers.Select(), condition, *self._alike(a, b))
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         return x if x.dtype == dtype else self.apply(layers.Cast(dtype=np.dtype(dtype)), x)
+
+    def convert(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        """A cast that the model asks for. Arithmetic looks through the last cast to float16, so one precedes that."""
+        if x.dtype == np.float32 and np.dtype(dtype) == np.float16:
+            x = self.cast(self.cast(x, dtype), x.dtype)
+        return self.cast(x, dtype)
 
     def reduce(self, op: Any, x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
         return self.apply(layers.Reduce(op=op, axes=axis_indices(axes, x.info.rank), keep_dims=keep), x)
@@ -128,6 +162,10 @@ class Builder:
         end = limit if isinstance(limit, Tensor) else self.constant(limit)
         return self.apply(layers.Range(), self.constant(0), end, self.constant(1))
 
+    def steps(self, count: int, step: int, first: int, axis: int, rank: int) -> Tensor:
+        """`first`, `first + step` and so on, shaped to broadcast along an axis."""
+        return self.along(self.add(self.mul(self.count_to(count), step), first or None), axis, rank)
+
     def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
         """A vector, shaped to broadcast along one axis of a tensor of this rank."""
         require(vector.info.rank <= 1, f"expected a vector, not {vector.info}")
@@ -139,11 +177,31 @@ class Builder:
 
 
 def integers(tensor: Tensor) -> list[int]:
-    """The contents of a tensor of sizes, axes or the like."""
+    """The contents of a tensor of axes or the like."""
     require_indices(tensor.info, repr(tensor.name))
     require(tensor.info.rank <= 1 and tensor.contents.size <= 1 << 16, f"expected a short list, not {tensor.info}")
     values: list[int] = tensor.contents.ravel().tolist()
     return values
+
+
+def sizes_in(tensor: Tensor) -> list[int]:
+    """The same, for a lowering that can take open sizes among them."""
+    require_indices(tensor.info, repr(tensor.name))
+    require(tensor.info.rank <= 1 and int(tensor.info.size) <= 1 << 16, f"expected a short list, not {tensor.info}")
+    return tensor.as_sizes
+
+
+def counted(tensor: Tensor, count: int, what: str) -> list[int]:
+    """Sizes, of which there must be this many."""
+    values = sizes_in(tensor)
+    require(len(values) == count, f"needs {count} {what}, not {values}")
+    return values
+
+
+def one_size(tensor: Tensor) -> int:
+    require_indices(tensor.info, repr(tensor.name))
+    require(tensor.info.admits((1,) * tensor.info.rank), f"{tensor.name!r} must hold one number, not {tensor.info}")
+    return tensor.as_sizes[0]
 
 
 def number(tensor: Tensor) -> Any:

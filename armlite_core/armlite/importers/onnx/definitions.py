@@ -11,26 +11,26 @@ from typing import Any
 from armlite.errors import ArmliteError
 from armlite.importers.onnx.dtypes import Unsupported, type_code
 from armlite.importers.onnx.messages import pb
-from armlite.importers.onnx.records import Step
+from armlite.importers.onnx.records import Record
 from armlite.tensor import Tensor
 
 
-def is_unchanged(step: Step, opset: int) -> bool:
+def is_unchanged(record: Record, opset: int) -> bool:
     """Whether the operator means in this opset what it means in its own."""
-    own, other = _schema(step.kind, step.opset), _schema(step.kind, opset)
+    own, other = _schema(record.kind, record.opset), _schema(record.kind, opset)
     return bool(own and other and own.since_version == other.since_version)
 
 
-def function_schema(step: Step) -> Any:
+def function_schema(record: Record) -> Any:
     """The operator's schema if that defines it as a function, and otherwise `None`."""
-    schema = _schema(step.kind, step.opset)
+    schema = _schema(record.kind, record.opset)
     if not (schema and (schema.has_function or schema.has_context_dependent_function)):
         return None
-    for name, value in step.attributes.items():
+    for name, value in record.attributes.items():
         if name not in schema.attributes:
-            raise Unsupported(f"{step.kind} with the attribute {name!r}")
+            raise Unsupported(f"{record.kind} with the attribute {name!r}")
         if not isinstance(value, int | float | str | tuple) or value == ():
-            raise Unsupported(f"the operator {step.kind}")
+            raise Unsupported(f"the operator {record.kind}")
     return schema
 
 
@@ -38,15 +38,15 @@ def defaults(schema: Any) -> dict[str, pb.AttributeProto]:
     return {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
 
 
-def function(schema: Any, step: Step, inputs: Sequence[Tensor | None]) -> pb.FunctionProto:
+def function(schema: Any, record: Record, inputs: Sequence[Tensor | None]) -> pb.FunctionProto:
     """The definition, which may depend on the attributes and on the types of the inputs."""
     import onnx
     from onnx.shape_inference import InferenceError
 
     dependent = schema.has_context_dependent_function
     versions = schema.context_dependent_function_opset_versions if dependent else schema.function_opset_versions
-    version = max((version for version in versions if version <= step.opset), default=min(versions))
-    node = onnx.helper.make_node(step.kind, step.inputs, step.outputs, **step.attributes)
+    version = max((version for version in versions if version <= record.opset), default=min(versions))
+    node = onnx.helper.make_node(record.kind, record.inputs, record.outputs, **record.attributes)
     types = [_type(tensor).SerializeToString() for tensor in inputs]
     try:
         if dependent:

@@ -29,5 +29,10 @@ def numpy_type(code: int) -> Type:
     return _TYPES[code]
 
 
+def bits_of(code: int) -> int:
+    """The bits that a value is stored in. Of the types that NumPy lacks, only 4-bit integers are ever read."""
+    return 8 * _TYPES[code].itemsize if code in _TYPES else 4
+
+
 def type_code(dtype: Type) -> int:
     return _CODES[dtype]

@@ -11,13 +11,11 @@ import numpy as np
 from armlite.errors import ArmliteError, NotYetKnown, require
 from armlite.graph import Graph
 from armlite.importers.onnx.builder import Builder
-from armlite.importers.onnx.dtypes import Type, Unsupported, type_code
+from armlite.importers.onnx.dtypes import Unsupported
+from armlite.importers.onnx.half import in_float32, is_widened
 from armlite.importers.onnx.operators import OPERATORS
-from armlite.layers import Cast
 from armlite.layers.deferred import Operator, defer
 from armlite.tensor import Tensor
-
-_ABOUT_TYPES = ("Cast", "CastLike", "BitCast")
 
 
 @dataclass(eq=False)
@@ -42,10 +40,6 @@ class Node(Operator):
             results = lowering.function(builder, *inputs, **lowering.keywords(self.attributes))
         except Unsupported as error:
             raise ArmliteError(f"armlite does not support {self.kind} with {error}") from None
-        except (ArithmeticError, LookupError, ValueError) as error:
-            # Layers validate whatever reaches them. This is for ranks and sizes that break the arithmetic on the way.
-            shown = ", ".join(str(tensor.info) for tensor in inputs if tensor)
-            raise ArmliteError(f"the attributes do not suit the inputs {shown} ({error})") from error
         results = [results] if isinstance(results, Tensor) else results
         require(len(results) >= self.outputs, f"gives {len(results)} outputs, not {self.outputs}")
         return results[: self.outputs]
@@ -56,12 +50,12 @@ def add_node(
 ) -> Sequence[Tensor]:
     """Add the layers of an operator, or a `Deferred` layer if they depend on something that is not known yet."""
     inputs, attributes = _bind(graph, kind, inputs, attributes)
-    if kind not in _ABOUT_TYPES and any(tensor and tensor.dtype == np.float16 for tensor in inputs):
-        return _in_float32(graph, kind, opset, inputs, attributes, outputs)
+    if is_widened(kind, inputs):
+        return in_float32(Builder(graph, kind, opset, outputs, add_node), inputs, attributes)
     node = Node(kind, opset, attributes, tuple(tensor is not None for tensor in inputs), outputs)
     builder, count = node.builder(graph), len(graph.layers)
     present = [tensor for tensor in inputs if tensor is not None]
-    if all(tensor.info.ranked for tensor in present):
+    if OPERATORS[kind].as_given or all(tensor.info.ranked for tensor in present):
         try:
             return node.run(builder, inputs)
         except NotYetKnown:
@@ -69,25 +63,6 @@ def add_node(
     shapes = [*builder.expected, *[None] * outputs][:outputs]
     results = tuple(OPERATORS[kind].output_info(index, shape, inputs, attributes) for index, shape in enumerate(shapes))
     return defer(graph, node, present, results)
-
-
-def _in_float32(
-    graph: Graph, kind: str, opset: int, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any], outputs: int
-) -> Sequence[Tensor]:
-    """Half-precision operators compute in float32, which backends have kernels for, and do not round in between."""
-
-    def cast(tensor: Tensor, dtype: Type) -> Tensor:
-        source = graph.producer(tensor)
-        if source and isinstance(source.descriptor, Cast) and source.inputs[0].dtype == dtype == np.float32:
-            return source.inputs[0]
-        return add_node(graph, "Cast", opset, [tensor], {"to": type_code(dtype)}, 1)[0]
-
-    wide = [
-        cast(tensor, np.dtype(np.float32)) if tensor and tensor.dtype == np.float16 else tensor for tensor in inputs
-    ]
-    results = add_node(graph, kind, opset, wide, attributes, outputs)
-    dtypes = [OPERATORS[kind].output_info(index, None, inputs, attributes).dtype for index in range(outputs)]
-    return [cast(result, dtype) if dtype == np.float16 else result for result, dtype in zip(results, dtypes)]
 
 
 def _bind(

@@ -13,16 +13,20 @@ from typing import Any
 from armlite._limits import limits
 from armlite.backends import discovery
 from armlite.errors import ArmliteError, printable, require
-from armlite.importers.onnx import definitions, wire
-from armlite.importers.onnx.control import CONTROL_FLOW
+from armlite.importers import metadata
+from armlite.importers.onnx import definitions, saved, wire
+from armlite.importers.onnx.control.operators import CONTROL_FLOW
+from armlite.importers.onnx.control.sequences import SEQUENCES
 from armlite.importers.onnx.dtypes import Unsupported, numpy_type
 from armlite.importers.onnx.messages import pb
 from armlite.importers.onnx.operators import OPERATORS
-from armlite.importers.onnx.records import Body, Step, running_order, without_sequences
+from armlite.importers.onnx.records import Body, Record, running_order
 from armlite.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from armlite.importers.onnx.tensors import Tensors
 from armlite.tensor import Array, Tensor, TensorInfo
 
+_NIBBLES = (pb.TensorProto.INT4, pb.TensorProto.UINT4)
+_BLOCK_GATHER = "com.microsoft.GatherBlockQuantized"
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
@@ -37,46 +41,67 @@ class _Context:
 
 
 class Reader:
-    def __init__(self, data: bytes, folder: Path | None) -> None:
-        self._model, self._initializers = wire.parse(data)
-        self._tensors = Tensors(folder)
+    def __init__(self, data: bytes | wire.Span, folder: Path | None) -> None:
+        self._model, left_out = wire.parse(data)
+        self._tensors = Tensors(folder, left_out, wire.external_tensors(self._model))
         self._functions = {(_kind(f.domain, f.name), getattr(f, "overload", "")): f for f in self._model.functions}
         self._problems: dict[str, list[str]] = defaultdict(list)
         self._nodes = 0
 
     def read(self) -> Body:
         require(self._model.graph.output, "the ONNX model has no outputs; the file is damaged or cut short")
-        body = self._graph(self._model.graph, self._initializers, _Context(_opsets(self._model.opset_import)))
+        body = self._graph(self._model.graph, _Context(_opsets(self._model.opset_import)))
         self._report()
+        notes = (_text(entry.value) for entry in self._model.graph.metadata_props if entry.key == saved.KEY)
+        body.notes = saved.Notes.from_text(next(notes, ""))
+        body.metadata = body.notes.metadata | _metadata(self._model)
+        for port in (*self._model.graph.output, *self._model.graph.input):
+            dims = port.type.tensor_type.shape.dim
+            body.axis_names[_text(port.name)] = tuple(_text(dim.dim_param) or None for dim in dims)
+        if self._model.ir_version >= 4:  # before that, every weight had to be listed among the inputs
+            for port in self._model.graph.input:
+                with contextlib.suppress(Unsupported):
+                    if port.name not in body.inputs and (info := _declared(port.type)):
+                        body.optional.append(_text(port.name))
+                        body.declared[_text(port.name)] = info
+        # A tool may have cut the file since it was saved.
+        pairs = body.notes.states.items()
+        body.notes.states = {a: b for a, b in pairs if a in body.inputs + body.optional and b in body.outputs}
+        body.optional = [name for name in body.optional if name not in body.notes.states]
         return body
 
-    def _graph(self, graph: pb.GraphProto, initializers: Iterable[wire.Stored], context: _Context) -> Body:
+    def _graph(self, graph: pb.GraphProto, context: _Context) -> Body:
         body = self._body([_text(v.name) for v in graph.input], [_text(v.name) for v in graph.output], graph, context)
-        stored: dict[str, wire.Stored | pb.SparseTensorProto] = {_text(each.proto.name): each for each in initializers}
+        stored: dict[str, pb.TensorProto | pb.SparseTensorProto] = {_text(t.name): t for t in graph.initializer}
         stored |= {_text(each.values.name): each for each in graph.sparse_initializer}
-        body.inputs = [name for name in body.inputs if name not in stored]  # old exporters list the weights there
-        read_as_is = {*body.outputs, *(name for step in body.steps for name in step.captured)}
-        read_as_is.update(
-            name for step in body.steps if not step.kind.endswith("DequantizeLinear") for name in step.inputs
-        )
+        body.inputs = [name for name in body.inputs if name not in stored]
+        read_as_is = {*body.outputs, *(name for record in body.records for name in record.captured)}
+        for record in body.records:
+            table = stored.get(record.inputs[0]) if record.kind == _BLOCK_GATHER and record.inputs else None
+            if isinstance(table, pb.TensorProto) and table.data_type in _NIBBLES:
+                record.attributes["widened"] = 1
+            elif not record.kind.endswith("DequantizeLinear"):
+                read_as_is.update(record.inputs)
         for name in dict.fromkeys(body.captured):
             if name in stored:
                 with self._noting(f"tensor {name!r}"):
                     body.constants[name] = self._constant(stored[name], only_dequantised=name not in read_as_is)
-        custom = {name for step in body.steps if step.custom for name in step.outputs}
+        custom = {name for record in body.records if record.custom for name in record.outputs}
         for port in (*graph.input, *graph.output, *(port for port in graph.value_info if port.name in custom)):
+            if context.depth and port.type.HasField("sequence_type"):
+                continue
             if port.name not in stored and port.name not in body.declared:
                 with self._noting(f"tensor {port.name!r}"):
                     if info := _declared(port.type):
                         body.declared[port.name] = info
         return body
 
-    def _constant(self, stored: wire.Stored | pb.SparseTensorProto, only_dequantised: bool) -> Array:
-        if not isinstance(stored, wire.Stored):
+    def _constant(self, stored: pb.TensorProto | pb.SparseTensorProto, only_dequantised: bool) -> Array:
+        if isinstance(stored, pb.SparseTensorProto):
             return self._tensors.sparse(stored)
-        if only_dequantised and stored.proto.data_type in (pb.TensorProto.INT4, pb.TensorProto.UINT4):
-            return self._tensors.nibbles(stored.proto, stored.raw_data)
-        return self._tensors.dense(stored.proto, stored.raw_data)
+        if only_dequantised and stored.data_type in _NIBBLES:
+            return self._tensors.nibbles(stored)
+        return self._tensors.dense(stored)
 
     def _body(
         self, inputs: list[str], outputs: list[str], source: pb.GraphProto | pb.FunctionProto, context: _Context
@@ -84,60 +109,67 @@ class Reader:
         limits.check("subgraph_depth", context.depth, "the nesting of subgraphs and functions")
         self._nodes += len(source.node) + 1
         limits.check("layers", self._nodes, "the model")
-        steps = running_order(without_sequences([self._step(node, context) for node in source.node]), outputs)
-        for step in steps:
-            if step.problem:
-                self._problems[step.problem].append(f"node {step.name!r}")
-        return Body(inputs, outputs, steps)
+        records = running_order([self._record(node, context) for node in source.node], outputs)
+        for record in records:
+            if record.problem:
+                self._problems[record.problem].append(f"node {record.name!r}")
+        return Body(inputs, outputs, records)
 
-    def _step(self, node: pb.NodeProto, context: _Context) -> Step:
+    def _record(self, node: pb.NodeProto, context: _Context) -> Record:
         inputs, outputs = list(map(_text, node.input)), list(map(_text, node.output))
         while outputs and not outputs[-1]:
             outputs.pop()
         name = context.prefix + (_text(node.name) or next(filter(None, outputs), ""))
-        step = Step(
+        record = Record(
             _kind(node.domain, node.op_type), name, context.opsets.get(_domain(node.domain), 0), inputs, outputs
         )
         inner = replace(context, depth=context.depth + 1)
         try:
             for attribute in node.attribute:
                 if not attribute.ref_attr_name:
-                    step.attributes[_text(attribute.name)] = self._attribute(attribute, inner)
+                    record.attributes[_text(attribute.name)] = self._attribute(attribute, inner)
                 elif attribute.ref_attr_name in context.arguments:
-                    step.attributes[_text(attribute.name)] = context.arguments[attribute.ref_attr_name]
-            self._resolve(step, node, replace(inner, prefix=f"{name}/"))
+                    record.attributes[_text(attribute.name)] = context.arguments[attribute.ref_attr_name]
+            self._resolve(record, node, replace(inner, prefix=f"{name}/"))
         except Unsupported as error:
-            step.problem = str(error)
-        return step
+            record.problem = str(error)
+        return record
 
-    def _resolve(self, step: Step, node: pb.NodeProto, context: _Context) -> None:
+    def _resolve(self, record: Record, node: pb.NodeProto, context: _Context) -> None:
         """Find what defines an operator: the model, armlite, a plugin or the onnx package."""
-        if function := self._functions.get((step.kind, getattr(node, "overload", ""))):
-            body = self._function(function, step, {}, context)
-            step.function = lambda _: body
+        if node.domain == saved.DOMAIN and (layer := saved.SavedLayer.described(record.attributes.get("layer"))):
+            record.custom = layer
+            return
+        if function := self._functions.get((record.kind, getattr(node, "overload", ""))):
+            record.function = functools.partial(_whatever_the_inputs, self._function(function, record, {}, context))
             return
         domain = _domain(node.domain)
         if not domain:
-            _check_opset(step)
-        if lowering := OPERATORS.get(step.kind) or CONTROL_FLOW.get(step.kind):
-            lowering.check(step.kind, step.attributes)
+            _check_opset(record)
+        lowering = OPERATORS.get(record.kind) or CONTROL_FLOW.get(record.kind) or SEQUENCES.get(record.kind)
+        if lowering and not record.kind.startswith("armlite."):  # those are steps of other operators
+            lowering.check(record.kind, record.attributes)
             for name in _TYPE_ATTRIBUTES:
-                if step.attributes.get(name):
-                    numpy_type(step.attributes[name])
-        elif custom := self._custom.get(step.kind):
-            step.custom = custom
-        elif not domain and (schema := definitions.function_schema(step)):
-            step.function = functools.partial(self._expand, step, schema, context)
+                if record.attributes.get(name):
+                    numpy_type(record.attributes[name])
+        elif custom := self._custom.get(record.kind):
+            record.custom = custom
+        elif not domain and definitions.function_schema(record):
+            record.function = functools.partial(_expansion, record, context)
         else:
-            raise Unsupported(f"the operator {printable(step.kind)}")
+            raise Unsupported(f"the operator {printable(record.kind)}")
 
-    def _expand(self, step: Step, schema: Any, context: _Context, inputs: Sequence[Tensor | None]) -> Body:
+    def expand(self, record: Record, context: _Context, inputs: Sequence[Tensor | None]) -> Body:
+        """The body that the onnx package defines for an operator."""
+        schema = definitions.function_schema(record)
         defaults = {name: self._attribute(value, context) for name, value in definitions.defaults(schema).items()}
-        body = self._function(definitions.function(schema, step, inputs), step, defaults, context)
+        body = self._function(definitions.function(schema, record, inputs), record, defaults, context)
         self._report()
         return body
 
-    def _function(self, function: pb.FunctionProto, call: Step, defaults: Mapping[str, Any], context: _Context) -> Body:
+    def _function(
+        self, function: pb.FunctionProto, call: Record, defaults: Mapping[str, Any], context: _Context
+    ) -> Body:
         """The body of a function, with only those outputs that the call asks for."""
         require(len(call.outputs) <= len(function.output), f"node {call.name!r} has more outputs than its function")
         own = {attribute.name: self._attribute(attribute, context) for attribute in function.attribute_proto}
@@ -165,7 +197,7 @@ class Reader:
             case pb.AttributeProto.SPARSE_TENSOR:
                 return self._tensors.sparse(attribute.sparse_tensor)
             case pb.AttributeProto.GRAPH:
-                return self._graph(attribute.g, map(wire.Stored, attribute.g.initializer), context)
+                return self._graph(attribute.g, context)
         raise Unsupported(f"the kind of value that the attribute {attribute.name!r} has")
 
     @functools.cached_property
@@ -189,9 +221,34 @@ class Reader:
             raise ArmliteError(f"this model uses what armlite does not support:{''.join(lines)}\n{remedy}")
 
 
-def _check_opset(step: Step) -> None:
-    if step.opset > NEWEST_OPSET or (step.opset < OLDEST_OPSET and not definitions.is_unchanged(step, OLDEST_OPSET)):
-        raise Unsupported(f"opset {step.opset} (convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET})")
+def _metadata(model: pb.ModelProto) -> dict[str, str]:
+    facts = {
+        metadata.PRODUCER: model.producer_name,
+        metadata.PRODUCER_VERSION: model.producer_version,
+        metadata.GRAPH_NAME: model.graph.name,
+        metadata.DOMAIN: model.domain,
+        metadata.DESCRIPTION: model.doc_string,
+        metadata.GRAPH_DESCRIPTION: model.graph.doc_string,
+        metadata.VERSION: str(model.model_version) if model.HasField("model_version") else "",
+    }
+    own = {metadata.key_for(_text(entry.key)): _text(entry.value) for entry in model.metadata_props}
+    return {key: _text(text) for key, text in facts.items() if text} | own
+
+
+def _whatever_the_inputs(body: Body, _: Sequence[Tensor | None]) -> Body:
+    return body
+
+
+def _expansion(record: Record, context: _Context, inputs: Sequence[Tensor | None]) -> Body:
+    """With a reader of its own, so that records hold nothing of the file and can be pickled."""
+    return Reader(b"", None).expand(record, context, inputs)
+
+
+def _check_opset(record: Record) -> None:
+    if record.opset > NEWEST_OPSET or (
+        record.opset < OLDEST_OPSET and not definitions.is_unchanged(record, OLDEST_OPSET)
+    ):
+        raise Unsupported(f"opset {record.opset} (convert the model to one from {OLDEST_OPSET} to {NEWEST_OPSET})")
 
 
 def _declared(proto: pb.TypeProto) -> TensorInfo | None:

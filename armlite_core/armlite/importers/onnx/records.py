@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from armlite.errors import ArmliteError, require
+from armlite.importers.onnx.saved import Notes
 from armlite.tensor import Array, Tensor, TensorInfo
 
 
 @dataclass(eq=False)
-class Step:
+class Record:
     """A node. An empty name among the inputs or outputs is an optional one that is left out."""
 
     kind: str
@@ -42,42 +43,29 @@ class Body:
 
     inputs: list[str]
     outputs: list[str]
-    steps: list[Step]
+    records: list[Record]
     constants: dict[str, Array] = field(default_factory=dict)
     declared: dict[str, TensorInfo] = field(default_factory=dict)
     """What the file says about the inputs, the outputs and the results of custom operators."""
+    optional: list[str] = field(default_factory=list)
+    """The constants that are only the defaults of inputs."""
+    axis_names: dict[str, tuple[str | None, ...]] = field(default_factory=dict)
+    """What the file calls the open sizes of the inputs and outputs."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
 
     @property
     def captured(self) -> list[str]:
-        own = {"", *self.inputs, *self.constants, *(name for step in self.steps for name in step.outputs)}
-        used = [*(name for step in self.steps for name in step.inputs + step.captured), *self.outputs]
+        own = {"", *self.inputs, *self.constants, *(name for record in self.records for name in record.outputs)}
+        used = [*(name for record in self.records for name in record.inputs + record.captured), *self.outputs]
         return [name for name in used if name not in own]
 
 
-def without_sequences(steps: Sequence[Step]) -> list[Step]:
-    """Graphs hold no sequences, but one that is split only to be indexed, as PyTorch exports `chunk`, needs none."""
-    splits = {step.outputs[0]: step for step in steps if step.kind == "SplitToSequence" and step.outputs}
-
-    def merged(step: Step) -> Step:
-        if step.kind != "SequenceAt" or len(step.inputs) != 2 or step.attributes or step.inputs[0] not in splits:
-            return step
-        split = splits[step.inputs[0]]
-        if not set(split.attributes) <= {"axis", "keepdims"} or not all(
-            type(v) is int for v in split.attributes.values()
-        ):
-            return step
-        return Step(
-            "armlite.Piece", step.name, step.opset, [step.inputs[1], *split.inputs], step.outputs, split.attributes
-        )
-
-    return list(map(merged, steps))
-
-
-def running_order(steps: Sequence[Step], outputs: Sequence[str]) -> list[Step]:
-    """The steps that the outputs need, each after those that it reads from, and otherwise in the file's order."""
+def running_order(records: Sequence[Record], outputs: Sequence[str]) -> list[Record]:
+    """The records that the outputs need, each after those that it reads from, and otherwise in the file's order."""
     makers: dict[str, int] = {}
-    for index, step in enumerate(steps):
-        for name in filter(None, step.outputs):
+    for index, record in enumerate(records):
+        for name in filter(None, record.outputs):
             require(name not in makers, f"two nodes give {name!r}; the file is damaged")
             makers[name] = index
     waits: dict[int, set[int]] = {}
@@ -85,7 +73,7 @@ def running_order(steps: Sequence[Step], outputs: Sequence[str]) -> list[Step]:
     pending = [makers[name] for name in outputs if name in makers]
     while pending:
         if (index := pending.pop()) not in waits:
-            waits[index] = {makers[name] for name in steps[index].inputs + steps[index].captured if name in makers}
+            waits[index] = {makers[name] for name in records[index].inputs + records[index].captured if name in makers}
             pending += waits[index]
             for maker in waits[index]:
                 readers[maker].append(index)
@@ -98,5 +86,5 @@ def running_order(steps: Sequence[Step], outputs: Sequence[str]) -> list[Step]:
             if not waits[reader]:
                 heapq.heappush(ready, reader)
     if stuck := [index for index, makers in waits.items() if makers]:
-        raise ArmliteError(f"node {steps[min(stuck)].name!r} depends on a cycle; the file is damaged")
-    return [steps[index] for index in order]
+        raise ArmliteError(f"node {records[min(stuck)].name!r} depends on a cycle; the file is damaged")
+    return [records[index] for index in order]

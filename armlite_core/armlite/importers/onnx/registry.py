@@ -10,24 +10,26 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator, ValidationError
 
 from armlite.errors import printable
+from armlite.frozen.fields import Within
+from armlite.frozen.schemas import schema
 from armlite.importers.onnx.dtypes import Type, Unsupported
 from armlite.tensor import Shape, Tensor, TensorInfo
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 Flag = Literal[0, 1]
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Within(gt=0)]
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
 
-Lower = Callable[..., Tensor | Sequence[Tensor]]
+Lower = Callable[..., Any]
 Function = TypeVar("Function", bound=Lower)
 TypeRule = int | str | Callable[[Sequence[Tensor | None], Mapping[str, Any]], Type]
 """An output's type: the position of the input that shares it, its name, or a function of inputs and attributes."""
@@ -44,6 +46,8 @@ class Lowering:
     """The type of each output; the last entry stands for any that follow."""
     moved: tuple[str, ...] = ()
     """Inputs that older opsets give as attributes of the same name."""
+    as_given: bool = False
+    """Whether it takes its inputs as they are, even in float16 or of unknown rank."""
 
     @functools.cached_property
     def inputs(self) -> list[inspect.Parameter]:
@@ -106,26 +110,26 @@ OPERATORS: dict[str, Lowering] = {}
 """By name, which outside the default domain starts with the domain: "com.microsoft.Gelu"."""
 
 
-def operator(*names: str, gives: tuple[TypeRule, ...] = (0,), moved: Strings = ()) -> Callable[[Function], Function]:
+def operator(
+    *names: str, gives: tuple[TypeRule, ...] = (0,), moved: Strings = (), as_given: bool = False
+) -> Callable[[Function], Function]:
     """Register the decorated function as the lowering of these operators."""
 
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, Lowering(function, gives, moved)))
+        OPERATORS.update(dict.fromkeys(names, Lowering(function, gives, moved, as_given)))
         return function
 
     return register
 
 
 def _accepts(annotation: Any, value: object) -> bool:
-    if isinstance(annotation, type) and is_dataclass(annotation):
-        return isinstance(value, annotation)
     try:
-        _adapter(annotation).validate_python(value)
+        _validator(annotation).validate_python(value, strict=True)
     except ValidationError:
         return False
     return True
 
 
 @functools.cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
+def _validator(annotation: Any) -> SchemaValidator:
+    return SchemaValidator(schema(annotation))

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from armlite import storage
 from armlite._limits import limits
 from armlite.errors import ArmliteError, require
-from armlite.importers.onnx.dtypes import numpy_type
+from armlite.importers.onnx.dtypes import bits_of, numpy_type
 from armlite.importers.onnx.messages import pb
+from armlite.importers.onnx.wire import LeftOut
 from armlite.layers.gather import checked_indices
 from armlite.tensor import Array, TensorInfo
 
@@ -24,26 +30,26 @@ _NUMBER_FIELDS: dict[str, tuple[str, type]] = {
 class Tensors:
     """Reads tensors as read-only arrays, and keeps their total within the limits."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder, self._total = folder, 0
+    def __init__(self, folder: Path | None, left_out: LeftOut, external: Iterator[pb.TensorProto]) -> None:
+        self._folder, self._left_out, self._total, self._external_total = folder, left_out, 0, 0
+        self._untotalled = external
+        """All of the model's external tensors. They are totalled before the first one is read."""
 
-    def dense(self, proto: pb.TensorProto, raw_data: memoryview | None = None) -> Array:
+    def dense(self, proto: pb.TensorProto) -> Array:
         info = self._admit(proto.name, TensorInfo(list(proto.dims), numpy_type(proto.data_type)))
-        try:
-            if proto.data_location == pb.TensorProto.EXTERNAL:
-                array = _from_bytes(self._external(proto, info.nbytes), info)
-            elif raw_data is not None:
-                array = _from_bytes(raw_data, info).copy()  # aligned, and free of the file's bytes
-            elif proto.HasField("raw_data"):
-                array = _from_bytes(proto.raw_data, info)
-            else:
-                array = _from_numbers(proto, info)
-        except (ValueError, TypeError, OverflowError):
-            raise ArmliteError(f"the data of tensor {proto.name!r} does not fit {info}; the file is damaged") from None
+        if proto.data_location == pb.TensorProto.EXTERNAL:
+            array = _from_bytes(proto, self._external(proto, info), info)
+        elif proto.HasField("raw_data"):
+            data = self._left_out.get(proto.raw_data, proto.raw_data)
+            _require_fits(len(data) == info.nbytes, proto, info)
+            # A copy is aligned, and free of the rest of the model's bytes.
+            array = _from_bytes(proto, data.snapshot() if isinstance(data, storage.FileSpan) else bytes(data), info)
+        else:
+            array = _from_numbers(proto, info)
         array.flags.writeable = False
         return array
 
-    def nibbles(self, proto: pb.TensorProto, raw_data: memoryview | None) -> Array:
+    def nibbles(self, proto: pb.TensorProto) -> Array:
         """A tensor of 4-bit integers, widened to 8 bits."""
         dtype = np.int8 if proto.data_type == pb.TensorProto.INT4 else np.uint8
         info = self._admit(proto.name, TensorInfo(list(proto.dims), dtype))
@@ -51,8 +57,9 @@ class Tensors:
         packed.CopyFrom(proto)
         packed.data_type = pb.TensorProto.UINT8
         packed.dims[:] = [(info.size + 1) // 2]
-        pairs = self.dense(packed, raw_data).view(dtype)
-        return np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).ravel()[: info.size].reshape(info.sizes)
+        pairs = self.dense(packed).view(dtype)
+        wide = storage.set_aside(np.stack([pairs << 4 >> 4, pairs >> 4], axis=1), [pairs])
+        return wide.ravel()[: info.size].reshape(info.sizes)
 
     def sparse(self, proto: pb.SparseTensorProto) -> Array:
         values, indices = self.dense(proto.values), self.dense(proto.indices)
@@ -75,18 +82,26 @@ class Tensors:
         limits.check("memory_bytes", self._total, "the model's data")
         return info
 
-    def _external(self, proto: pb.TensorProto, size: int) -> bytes:
+    def _external(self, proto: pb.TensorProto, info: TensorInfo) -> bytes | memoryview:
+        self._external_total += sum(
+            math.prod(max(size, 0) for size in each.dims) * bits_of(each.data_type) // 8 for each in self._untotalled
+        )
+        limits.check("memory_bytes", self._external_total, "the model's external data")
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
-        offset = int(entries.get("offset") or 0)
+        offset, length = entries.get("offset") or "0", entries.get("length") or str(info.nbytes)
         if self._folder is None:
             raise ArmliteError(f"tensor {proto.name!r} is in the file {location!r}; load the model by its path")
-        if offset < 0 or int(entries.get("length") or size) != size:
-            raise ValueError
+        are_numbers = all(isinstance(text, str) and re.fullmatch("[0-9]{1,18}", text) for text in (offset, length))
+        _require_fits(are_numbers and int(length) == info.nbytes, proto, info)
+        require(isinstance(location, str), f"the external data {location!r} is not a usable path")
         try:
             with external_path(self._folder, location).open("rb") as file:
-                file.seek(offset)
-                return file.read(size)
+                _require_fits(
+                    not info.nbytes or int(offset) + info.nbytes <= os.fstat(file.fileno()).st_size, proto, info
+                )
+                data = storage.FileSpan(file, int(offset), info.nbytes)
+                return data.snapshot() if self._external_total >= storage.LARGE_MODEL_BYTES else bytes(data)
         except OSError as error:
             raise ArmliteError(f"cannot read the external data {location!r}: {error.strerror}") from None
 
@@ -98,9 +113,10 @@ def external_path(folder: Path, location: str) -> Path:
     except (ValueError, RuntimeError):
         raise ArmliteError(f"the external data {location!r} is not a usable path") from None
     roots = [folder.resolve()]
-    # In the Hugging Face cache every file of a snapshot is a link into the repository's own store.
+    # In the Hugging Face cache a snapshot's files are links into its repository's store, or into a shared one.
     if not Path(location).is_absolute() and ".." not in Path(location).parts:
-        roots += [parent.parent / "blobs" for parent in roots[0].parents if _is_hub_snapshots(parent)]
+        for snapshots in filter(_is_hub_snapshots, roots[0].parents):
+            roots += [owner / "blobs" for owner in snapshots.parents[:2]]
     if not any(path.is_relative_to(root) for root in roots):
         raise ArmliteError(f"the external data {location!r} lies outside the model's folder; put it beside the model")
     require(path.is_file(), f"the external data {location!r} is missing; put it beside the model")
@@ -108,18 +124,25 @@ def external_path(folder: Path, location: str) -> Path:
 
 
 def _is_hub_snapshots(folder: Path) -> bool:
-    return folder.name == "snapshots" and folder.parent.name.startswith("models--")
+    return folder.name == "snapshots" and folder.parent.name.startswith(("models--", "datasets--", "spaces--"))
+
+
+def _require_fits(fits: bool, proto: pb.TensorProto, info: TensorInfo) -> None:
+    if not fits:
+        raise ArmliteError(f"the data of tensor {proto.name!r} does not fit {info}; the file is damaged")
 
 
 def _from_numbers(proto: pb.TensorProto, info: TensorInfo) -> Array:
     field, stored = _NUMBER_FIELDS.get(info.dtype.name, ("int32_data", np.int32))
     numbers: Array = np.array(getattr(proto, field), stored)
+    _require_fits(numbers.size == info.size * (2 if info.dtype.kind == "c" else 1), proto, info)
     if info.dtype == np.float16:  # these are kept as their bits
         numbers = numbers.astype(np.uint16)
     return (numbers.view(info.dtype) if info.dtype.kind in "fc" else numbers.astype(info.dtype)).reshape(info.sizes)
 
 
-def _from_bytes(data: bytes | memoryview, info: TensorInfo) -> Array:
+def _from_bytes(proto: pb.TensorProto, data: bytes | memoryview, info: TensorInfo) -> Array:
+    _require_fits(len(data) == info.nbytes, proto, info)
     if info.dtype == bool:
         return np.asarray(np.frombuffer(data, np.uint8).reshape(info.sizes) != 0)
     return np.frombuffer(data, info.dtype.newbyteorder("<")).reshape(info.sizes)

@@ -5,18 +5,26 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from armlite.errors import ArmliteError, did_you_mean, printable, require
-from armlite.importers.tflite.builder import Builder, as_tensor
+from armlite.importers.tflite.builder import Builder
+from armlite.importers.tflite.embedded import read_metadata
 from armlite.importers.tflite.file import ModelFile, Signature, Subgraph
 from armlite.importers.tflite.flatbuffer import damaged
 from armlite.importers.tflite.survey import Survey
+from armlite.importers.tflite.variables import Variable, as_tensor
 from armlite.network import Network
 from armlite.tensor import TensorInfo
 
 
 def import_tflite(
-    data: bytes, shapes: Mapping[str, Sequence[int | None]] | None = None, signature: str | None = None
+    data: bytes | memoryview, shapes: Mapping[str, Sequence[int | None]] | None = None, signature: str | None = None
 ) -> Network:
-    file, shapes = ModelFile(data), shapes or {}
+    return build_network(ModelFile(data), shapes or {}, signature)[0]
+
+
+def build_network(
+    file: ModelFile, shapes: Mapping[str, Sequence[int | None]], signature: str | None
+) -> tuple[Network, list[Variable]]:
+    """The network, and the variable behind each of its states."""
     chosen = Signature(0, {}, {}) if signature is None else file.signature(signature)
     subgraph = file.subgraph(chosen.subgraph)
     network = Network(folding="import")
@@ -34,6 +42,7 @@ def import_tflite(
         stored = subgraph.tensor(index)
         if index in builder.values:
             raise damaged(f"input {name!r} is listed twice")
+        require(not stored.is_blockwise, f"input {name!r} has a scale for each block; export it as a constant")
         info = TensorInfo(shapes[name], stored.info.dtype, stored.info.quantization) if name in shapes else stored.info
         tensor = builder.values[index] = network.input(name, info)
         tensor.name, tensor.index = stored.name, index
@@ -43,9 +52,11 @@ def import_tflite(
     builder.build()
     for name, index in outputs.items():
         network.output(as_tensor(builder.value(index)), name)
-    builder.close_states()
+    builder.variables.close_states()
     network.folding = "none"
-    return network
+    names = list(inputs)[: len(subgraph.inputs)], list(outputs)[: len(subgraph.outputs)]
+    network.metadata = read_metadata(file, chosen.subgraph, *names)
+    return network, list(builder.variables.on_entry)
 
 
 def _ports(subgraph: Subgraph, indices: Sequence[int], named: Mapping[str, int]) -> dict[str, int]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from armlite.errors import ArmliteError
 from armlite.importers.tflite.flatbuffer import Table, damaged
+from armlite.layers.codes import Bits
 from armlite.tensor import Array
 
 _PLAIN = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _NARROW = {"int4": (4, np.int8), "uint4": (4, np.uint8), "int2": (2, np.int8)}
+CODE_BITS: dict[str, Bits] = {"int2": 2, "int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
 # Blocks of 32 values: the bytes of float16 header, and the bits of a value.
 _GGML = {"ggml_q4_0": (2, 4), "ggml_q4_1": (4, 4), "ggml_q8_0": (2, 8), "ggml_q8_1": (4, 8)}
 _INDEX_TABLES = {1: "Int32Vector", 2: "Uint16Vector", 3: "Uint8Vector"}
@@ -73,6 +76,14 @@ def _dequantize_ggml(blocks: Array, header: int, bits: int) -> Array:
             return np.asarray(packed.view(np.int8) * factors[:, :1])
         steps = np.concatenate([packed & 15, packed >> 4], axis=1).astype(np.float32)
         return np.asarray((steps - 8) * factors if header == 2 else steps * factors[:, :1] + factors[:, 1:])
+
+
+def spread(values: Array, block: Sequence[int], shape: Sequence[int]) -> Array:
+    """From a value for each block to one for each element, as far as broadcasting does not see to that."""
+    for axis, (step, size) in enumerate(zip(block, shape)):
+        if step > 1 and values.shape[axis] > 1:
+            values = values.take(np.arange(size) // step, axis)
+    return values
 
 
 def densify(raw: Array, stored_type: str, shape: tuple[int, ...], sparsity: Table, name: str) -> Array:

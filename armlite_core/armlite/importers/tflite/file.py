@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from armlite._limits import limits
 from armlite.errors import ArmliteError, did_you_mean, printable, require
@@ -18,8 +19,7 @@ ABSENT = -1
 _OPTION_TABLES = {number: name for name, (number, _) in schema.OPTIONS.items()}
 
 
-@dataclass
-class StoredOperator:
+class StoredOperator(Struct):
     kind: str
     """A builtin's name in the schema, or a custom operator's own."""
     is_custom: bool
@@ -37,8 +37,7 @@ class StoredOperator:
         return Table(b"", None, f"{table}Options").values() if table else {}
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Struct, frozen=True):
     """A subgraph, with names for its input and output tensors."""
 
     subgraph: int
@@ -47,14 +46,15 @@ class Signature:
 
 
 class ModelFile:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self.data, self.is_circle = data, data[4:8] == b"CIR0"
         self._root = Table.root(data, "Model")
         version = self._root["version"]
         require(self.is_circle or version == 3, f"the model has schema version {version}, not 3; convert it again")
         self._buffers: list[Table] = self._root["buffers"]
         self.kinds = [self._kind(code) for code in self._root["operator_codes"]]
-        self._subgraphs = [Subgraph(self, index, table) for index, table in enumerate(self._root["subgraphs"])]
+        tables = self._root.tables("subgraphs", "CircleSubGraph" if self.is_circle else "SubGraph")
+        self._subgraphs = [Subgraph(self, index, table) for index, table in enumerate(tables)]
 
     @property
     def subgraph_count(self) -> int:
@@ -68,6 +68,14 @@ class ModelFile:
             return span(self.data, 0, 0)
         buffer = entry(self._buffers, index, "buffer")
         return self.payload(buffer["data"], buffer["offset"], buffer["size"])
+
+    @property
+    def description(self) -> str:
+        return str(self._root["description"])
+
+    def named_buffer(self, name: str) -> bytes | None:
+        found = (table["buffer"] for table in self._root["metadata"] if table["name"] == name)
+        return next((self.buffer(index).tobytes() for index in found), None)
 
     def payload(self, inline: Array, offset: int, size: int) -> Array:
         """Bytes that lie inside the flatbuffer or, given an offset above 1, after it."""
@@ -129,7 +137,7 @@ class Subgraph:
 
     def tensor(self, index: int) -> StoredTensor:
         if index not in self._decoded:
-            self._decoded[index] = StoredTensor(self, index, entry(self._tensors, index, "tensor"))
+            self._decoded[index] = StoredTensor(self.file, self.tensor, index, entry(self._tensors, index, "tensor"))
         return self._decoded[index]
 
     @cached_property
@@ -141,8 +149,11 @@ class Subgraph:
         inputs, outputs, intermediates = lists = [table[name] for name in ("inputs", "outputs", "intermediates")]
         if max(map(len, lists)) > 1 << 16:
             raise damaged(f"an operator {kind} has {max(map(len, lists)):,} tensors")
-        options = _OPTION_TABLES.get(table["builtin_options_type"])
-        values = table.table("builtin_options", f"{options}Options").values() if options else {}
+        union, first = "builtin_options", 0
+        if table["builtin_options_2_type"] and table["builtin_options_type"] not in _OPTION_TABLES:
+            union, first = "builtin_options_2", schema.SECOND_UNION
+        options = _OPTION_TABLES.get(first + table[f"{union}_type"])
+        values = table.table(union, f"{options}Options").values() if options else {}
         custom = b""
         if is_custom:
             place = table["large_custom_options_offset"], table["large_custom_options_size"]

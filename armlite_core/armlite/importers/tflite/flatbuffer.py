@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from armlite.errors import ArmliteError
-from armlite.importers.tflite.schema import TABLES
+from armlite.importers.tflite.schema import METADATA, TABLES
 from armlite.tensor import Array
 
 Item = TypeVar("Item")
@@ -22,8 +22,14 @@ class Field(NamedTuple):
     default: int
 
 
+class Damaged(ArmliteError):
+    problem = ""
+
+
 def damaged(problem: str) -> ArmliteError:
-    return ArmliteError(f"the model file is truncated or damaged: {problem}; download or export it again")
+    error = Damaged(f"the model file is truncated or damaged: {problem}; download or export it again")
+    error.problem = problem
+    return error
 
 
 def entry(items: Sequence[Item], index: int, what: str) -> Item:
@@ -33,7 +39,7 @@ def entry(items: Sequence[Item], index: int, what: str) -> Item:
     return items[index]
 
 
-def span(data: bytes, start: int, count: int, code: str = "B") -> Array:
+def span(data: bytes | memoryview, start: int, count: int, code: str = "B") -> Array:
     """A read-only view of `count` numbers."""
     dtype = np.dtype(f"<{code}")
     if start + count * dtype.itemsize > len(data):
@@ -44,20 +50,25 @@ def span(data: bytes, start: int, count: int, code: str = "B") -> Array:
 @functools.cache
 def fields(table: str) -> dict[str, Field]:
     found = {}
-    for slot, field in enumerate(TABLES[table].split()):
-        if field != "_":
+    for slot, field in enumerate((TABLES.get(table) or METADATA[table]).split()):
+        if field[0] not in "_-":
             name, kind, default, *_ = [*field.replace("=", ":").split(":"), "0"]
             found[name] = Field(slot, kind, int(default))
     return found
 
 
+@functools.cache
+def _slot_count(table: str) -> int:
+    return len(TABLES[table].split())
+
+
 class Table:
     """One table of the kind that `schema.TABLES` describes. Without a position, each field has its default."""
 
-    __slots__ = ("_data", "_fields", "_offsets", "_position")
+    __slots__ = ("_data", "_fields", "_kind", "_offsets", "_position")
 
-    def __init__(self, data: bytes, position: int | None, kind: str) -> None:
-        self._data = data
+    def __init__(self, data: bytes | memoryview, position: int | None, kind: str) -> None:
+        self._data, self._kind = data, kind
         self._position = position or 0
         self._fields = fields(kind)
         self._offsets: tuple[int, ...] = ()
@@ -67,7 +78,7 @@ class Table:
             self._offsets = self._read(f"<{slots}H", vtable + 4)
 
     @classmethod
-    def root(cls, data: bytes, kind: str) -> Table:
+    def root(cls, data: bytes | memoryview, kind: str) -> Table:
         return cls(data, int(span(data, 0, 1, "I")[0]), kind)
 
     def __getitem__(self, name: str) -> Any:
@@ -95,7 +106,17 @@ class Table:
         return [Table(self._data, start + 4 * index + offset, kind) for index, offset in enumerate(offsets)]
 
     def values(self) -> dict[str, Any]:
+        self.require_known()
         return {name: self[name] for name in self._fields}
+
+    def require_known(self) -> None:
+        """Writers leave out a field that has its default, so one from a later schema is there to change something."""
+        for slot in range(_slot_count(self._kind), len(self._offsets)):
+            if self._offsets[slot]:
+                raise ArmliteError(
+                    f"the model sets field number {slot} of {self._kind}, which is newer than this armlite; "
+                    "upgrade armlite, or export the model with an earlier converter"
+                )
 
     def _place(self, field: Field) -> int | None:
         offset = self._offsets[field.slot] if field.slot < len(self._offsets) else 0
@@ -120,5 +141,5 @@ class Table:
         raise _outside(self._data)
 
 
-def _outside(data: bytes) -> ArmliteError:
+def _outside(data: bytes | memoryview) -> ArmliteError:
     return damaged(f"it points past its own {len(data):,} bytes")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+from msgspec.structs import replace
 
 from armlite.importers.tflite.file import StoredOperator, Subgraph
 
@@ -45,7 +45,7 @@ class _Matcher:
         top, bottom, left, right = (pad - crop for pad, crop in zip(pads, crops))
         changes = {"dilation_h_factor": block[0], "dilation_w_factor": block[1], "pads": ((top, bottom), (left, right))}
         inputs = [first.inputs[0], *middle.inputs[1:]]
-        return dataclasses.replace(middle, inputs=inputs, outputs=last.outputs, option_values=options | changes)
+        return replace(middle, inputs=inputs, outputs=last.outputs, option_values=options | changes)
 
     def list_update(self, join: StoredOperator) -> StoredOperator | None:
         """`concat(x[:i], item, x[i + 1:])` is how a Keras loop stores a step. As an update, its shape stays known."""
@@ -68,7 +68,7 @@ class _Matcher:
         if not self._alike(whole, *join.inputs, *join.outputs):
             return None
         # An update moves its start into range, so `[i, -1, ...]` serves as `[i, 0, ...]`.
-        return dataclasses.replace(join, kind="DYNAMIC_UPDATE_SLICE", inputs=[whole, item, sizes])
+        return replace(join, kind="DYNAMIC_UPDATE_SLICE", inputs=[whole, item, sizes])
 
     def _leading(self, vector: int, filler: int) -> int | None:
         """The tensor `i`, if the vector is `[i, filler, ...]`."""

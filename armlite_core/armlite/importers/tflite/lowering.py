@@ -8,30 +8,37 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from armlite import layers
 from armlite.descriptor import Descriptor
-from armlite.errors import ArmliteError, require
+from armlite.errors import ArmliteError, SizesWanted, require
 from armlite.graph import Graph
 from armlite.layers.checks import require_indices
 from armlite.layers.deferred import Operator
 from armlite.layers.numerics import NO_CLAMP, Clamp
-from armlite.tensor import MAX_RANK, Array, Quantization, Tensor, TensorInfo
+from armlite.layers.shapes import size_tensor
+from armlite.sizes import Dim, agree
+from armlite.tensor import MAX_RANK, Array, Quantization, Shape, Tensor, TensorInfo
 
 Lowering = Callable[["Call"], Tensor | Sequence[Tensor]]
+StartingState = Callable[[dict[str, Any]], Array | None]
 PluginLowering = Callable[[Graph, Sequence[Tensor | None], bytes, Sequence[TensorInfo]], Sequence[Tensor]]
 
 CLAMPS: dict[int, Clamp] = {0: NO_CLAMP, 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 TANH = 4
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     lower: Lowering
     options: str | None = None
     """The operator's table in `schema.OPTIONS`."""
     updates: tuple[int, ...] = ()
     """The inputs that it writes to. `lower` returns their new values after the outputs."""
+    region: str | None = None
+    """The option that names a subgraph which combines two values. Its meaning comes as the option "combination"."""
+    state: StartingState | None = None
+    """From the options to the start of a value that it keeps between runs, if any: a last input, and a last output."""
 
 
 BUILTIN_RULES: dict[str, Rule] = {}
@@ -39,12 +46,18 @@ CUSTOM_RULES: dict[str, Rule] = {}
 
 
 def lowers(
-    *kinds: str, options: str | None = None, updates: tuple[int, ...] = (), custom: bool = False
+    *kinds: str,
+    options: str | None = None,
+    updates: tuple[int, ...] = (),
+    region: str | None = None,
+    state: StartingState | None = None,
+    custom: bool = False,
 ) -> Callable[[Lowering], Lowering]:
     """Register the function that lowers these operators."""
 
     def register(lower: Lowering) -> Lowering:
-        (CUSTOM_RULES if custom else BUILTIN_RULES).update(dict.fromkeys(kinds, Rule(lower, options, updates)))
+        rule = Rule(lower, options, updates, region, state)
+        (CUSTOM_RULES if custom else BUILTIN_RULES).update(dict.fromkeys(kinds, rule))
         return lower
 
     return register
@@ -63,6 +76,9 @@ class Node(Operator):
     """The type and quantisation of each output, then of each input that it updates."""
     intermediates: tuple[Quantization | None, ...] = ()
     custom_options: bytes = field(default=b"", repr=False)
+    input_shapes: tuple[Shape | None, ...] = ()
+    """As the file declares them, for the inputs that are given."""
+    output_shapes: tuple[Shape | None, ...] = ()
 
     def lower(self, graph: Graph, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         given = iter(inputs)
@@ -103,24 +119,57 @@ class Call:
     def all_inputs(self) -> list[Tensor]:
         return [self[index] for index in range(len(self.inputs) or 1)]
 
+    def declared_outputs(self) -> list[TensorInfo]:
+        """The outputs with the file's shapes. Those hold only as long as the inputs have the file's shapes too."""
+        node = self.node
+        hold = all(
+            shape is None or (len(shape) == x.info.rank and all(a is None or a == b for a, b in zip(shape, x.shape)))
+            for x, shape in zip(filter(None, self.inputs), node.input_shapes)
+        )
+        return [
+            TensorInfo(shape, info.dtype, info.quantization) if hold and shape is not None else info
+            for info, shape in zip(node.outputs, node.output_shapes)
+        ]
+
     def integers(self, index: int, count: int | None = None) -> list[int]:
-        """An input that holds a few sizes or axes. The operator waits until it is a constant."""
-        tensor = self[index]
-        require_indices(tensor.info.replace(quantization=None), f"input {index}")
-        size = tensor.contents.size
-        require(size <= 1 << 16 and count in (None, size), f"input {index} holds {size} values, not {count or 'a few'}")
-        return [int(value) for value in tensor.contents.ravel()]
+        """An input that holds a few axes or steps. The operator waits until it is a constant."""
+        self._require_few(index, count)
+        return [int(value) for value in self[index].contents.ravel()]
+
+    def positions(self, index: int, count: int | None = None) -> list[int]:
+        """As `integers`, for a caller that can take open sizes."""
+        self._require_few(index, count)
+        return self[index].as_sizes
+
+    def sizes_or_rest(self, index: int, count: int | None = None) -> list[int]:
+        """An input that holds sizes, in which -1 stands for what is left."""
+        return [-1 if size < 0 and agree(size, -1) else size for size in self.positions(index, count)]
 
     def sizes(self, index: int, count: int | None = None) -> list[int]:
         """An input that holds a shape."""
-        sizes = self.integers(index, count)
-        require(len(sizes) <= MAX_RANK and min(sizes, default=0) >= 0, f"input {index} is no shape: {sizes[:9]}")
+        sizes = self.positions(index, count)
+        require(len(sizes) <= MAX_RANK and all(n >= 0 for n in sizes), f"input {index} is no shape: {sizes[:9]}")
         return sizes
+
+    def size_in(self, tensor: Tensor) -> int:
+        """The one integer in a tensor that this operator has made."""
+        if tensor.value is None and self.graph.tracer:
+            (tensor,) = self.graph.tracer.revealed(self.graph, [tensor], SizesWanted("", tensor)) or [tensor]
+        return tensor.as_sizes[0]
+
+    def _require_few(self, index: int, count: int | None) -> None:
+        info = self[index].info
+        require_indices(info.replace(quantization=None), f"input {index}")
+        size = int(info.size)
+        require(size <= 1 << 16 and count in (None, size), f"input {index} holds {size} values, not {count or 'a few'}")
 
     def scalar(self, index: int) -> Tensor:
         return self.reshape(self[index], ())
 
     def constant(self, value: Array | float | Sequence[float], dtype: Any) -> Tensor:
+        """A single number may be an open size."""
+        if isinstance(value, Dim):
+            return size_tensor(self.graph, [value], (), dtype)
         return self.graph.constant(np.asarray(value).astype(dtype))
 
     def apply(self, descriptor: Descriptor, *inputs: Tensor | None) -> Tensor:
@@ -133,6 +182,12 @@ class Call:
 
     def binary(self, op: Any, a: Tensor, b: Tensor | float) -> Tensor:
         return self.apply(layers.Elementwise(op=op), a, b if isinstance(b, Tensor) else self.constant(b, a.dtype))
+
+    def within(self, x: Tensor, low: int, high: int) -> Tensor:
+        """Integers, clamped to bounds that may be open."""
+        if isinstance(low, Dim) or isinstance(high, Dim):
+            return self.binary("minimum", self.binary("maximum", x, low), high)
+        return self.apply(layers.Unary(op="clamp", alpha=low, beta=high), x)
 
     def reshape(self, x: Tensor, shape: Sequence[int | None]) -> Tensor:
         """One size may be -1, or `None` for the same."""

@@ -1,29 +1,33 @@
-"""The parts of the TFLite and Circle schemas that the importer reads. A test holds them against the published ones.
+"""The tables of the TFLite and Circle schemas that the importer reads. A test holds them against the published ones.
 
-Each table lists its fields in slot order, as `name:type` or `name:type=default`, with `_` for one that is not read.
+Each lists all its fields in slot order, as `name:type` or `name:type=default`. `-name` is a field that has no bearing
+on results or that repeats what the tensors say, and `_` a deprecated one.
 A type is a `struct` code, `s` for a string, `*` for a union's value or the name of a table; `[` makes a vector of it.
 """
 
 _ACTIVATION = "fused_activation_function:b"
 _ASYMMETRIC = "asymmetric_quantize_inputs:?"
+_BIAS = "-quantized_bias_type"  # the width of the sums, which are exact here
 _STRIDES = "padding:b stride_w:i stride_h:i"
 _DILATIONS = "dilation_w_factor:i=1 dilation_h_factor:i=1"
 _LSTM = f"{_ACTIVATION} cell_clip:f proj_clip:f"
 
 STRUCTURE = {
-    "Model": "version:I operator_codes:[OperatorCode subgraphs:[SubGraph _ buffers:[Buffer _ _ "
-    "signature_defs:[SignatureDef",
-    "OperatorCode": "deprecated_builtin_code:b custom_code:s _ builtin_code:i",
-    "SubGraph": "tensors:[Tensor inputs:[i outputs:[i operators:[Operator _ data_format:b",
+    "Model": "version:I operator_codes:[OperatorCode subgraphs:[SubGraph description:s buffers:[Buffer "
+    "-metadata_buffer metadata:[Metadata signature_defs:[SignatureDef -external_buffer_groups -external_buffers",
+    "Metadata": "name:s buffer:I",
+    "OperatorCode": "deprecated_builtin_code:b custom_code:s -version builtin_code:i",
+    "SubGraph": "tensors:[Tensor inputs:[i outputs:[i operators:[Operator -name -debug_metadata_index",
     "Buffer": "data:[B offset:Q size:Q",
     "SignatureDef": "inputs:[TensorMap outputs:[TensorMap signature_key:s _ subgraph_index:I",
     "TensorMap": "name:s tensor_index:I",
-    "Operator": "opcode_index:I inputs:[i outputs:[i builtin_options_type:B builtin_options:* custom_options:[B _ _ "
-    "intermediates:[i large_custom_options_offset:Q large_custom_options_size:Q",
+    "Operator": "opcode_index:I inputs:[i outputs:[i builtin_options_type:B builtin_options:* custom_options:[B "
+    "-custom_options_format -mutating_variable_inputs intermediates:[i large_custom_options_offset:Q "
+    "large_custom_options_size:Q builtin_options_2_type:B builtin_options_2:* -debug_metadata_index",
     "Tensor": "shape:[i type:b buffer:I name:s quantization:QuantizationParameters is_variable:? "
-    "sparsity:SparsityParameters shape_signature:[i has_rank:? _ external_buffer:I",
-    "QuantizationParameters": "_ _ scale:[f zero_point:[q details_type:B details:* quantized_dimension:i",
-    "BlockwiseQuantization": "scales:i zero_points:i block_size:i",
+    "sparsity:SparsityParameters shape_signature:[i has_rank:? -variant_tensors external_buffer:I",
+    "QuantizationParameters": "-min -max scale:[f zero_point:[q details_type:B details:* quantized_dimension:i",
+    "BlockwiseQuantization": "scales:i zero_points:i block_size:i block_shape:[i",
     "SparsityParameters": "traversal_order:[i block_map:[i dim_metadata:[DimensionMetadata",
     "DimensionMetadata": "format:b dense_size:i array_segments_type:B array_segments:* array_indices_type:B "
     "array_indices:*",
@@ -31,20 +35,36 @@ STRUCTURE = {
     "Uint16Vector": "values:[H",
     "Uint8Vector": "values:[B",
 }
-# Circle's tensors differ in their last field.
+# Circle's tensors and subgraphs differ at their ends.
+STRUCTURE["CircleSubGraph"] = STRUCTURE["SubGraph"].replace("-name", "-name data_format:b")
 STRUCTURE["CircleTensor"] = STRUCTURE["Tensor"].replace("external_buffer:I", "compression_type:b")
+
+METADATA = {
+    "ModelMetadata": "name:s description:s version:s subgraph_metadata:[SubGraphMetadata author:s license:s",
+    "SubGraphMetadata": "-name -description input_tensor_metadata:[TensorMetadata "
+    "output_tensor_metadata:[TensorMetadata",
+    "TensorMetadata": "name:s -description -dimension_names -content process_units:[ProcessUnit -stats "
+    "associated_files:[AssociatedFile",
+    "ProcessUnit": "options_type:B options:*",
+    "NormalizationOptions": "mean:[f std:[f",
+    "AssociatedFile": "name:s -description type:b",
+}
+"""From the schema of the embedded metadata, each up to the last field that is read."""
+
+SECOND_UNION = 256
+"""Added to the numbers of `builtin_options_2`, to tell them from those of `builtin_options`."""
 
 # Each table of options, with its number in the union and its fields.
 OPTIONS = {
-    "Conv2D": (1, f"{_STRIDES} {_ACTIVATION} {_DILATIONS}"),
-    "DepthwiseConv2D": (2, f"{_STRIDES} _ {_ACTIVATION} {_DILATIONS}"),
+    "Conv2D": (1, f"{_STRIDES} {_ACTIVATION} {_DILATIONS} {_BIAS}"),
+    "DepthwiseConv2D": (2, f"{_STRIDES} -depth_multiplier {_ACTIVATION} {_DILATIONS}"),
     "Pool2D": (5, f"{_STRIDES} filter_width:i filter_height:i {_ACTIVATION}"),
     "SVDF": (6, f"rank:i {_ACTIVATION} {_ASYMMETRIC}"),
     "RNN": (7, f"{_ACTIVATION} {_ASYMMETRIC}"),
-    "FullyConnected": (8, f"{_ACTIVATION} weights_format:b keep_num_dims:? {_ASYMMETRIC}"),
+    "FullyConnected": (8, f"{_ACTIVATION} weights_format:b keep_num_dims:? {_ASYMMETRIC} {_BIAS} quant_spec:[B"),
     "Softmax": (9, "beta:f"),
     "Concatenation": (10, f"axis:i {_ACTIVATION}"),
-    "Add": (11, _ACTIVATION),
+    "Add": (11, f"{_ACTIVATION} -pot_scale_int16"),
     "L2Norm": (12, _ACTIVATION),
     "LocalResponseNormalization": (13, "radius:i bias:f alpha:f beta:f"),
     "LSTM": (14, f"{_LSTM} kernel_type:b {_ASYMMETRIC}"),
@@ -54,16 +74,16 @@ OPTIONS = {
     "Mul": (21, _ACTIVATION),
     "Gather": (23, "axis:i batch_dims:i"),
     "Reducer": (27, "keep_dims:?"),
-    "Sub": (28, _ACTIVATION),
+    "Sub": (28, f"{_ACTIVATION} -pot_scale_int16"),
     "Div": (29, _ACTIVATION),
     "Squeeze": (30, "squeeze_dims:[i"),
     "SequenceRNN": (31, f"time_major:? {_ACTIVATION} {_ASYMMETRIC}"),
     "StridedSlice": (32, "begin_mask:i end_mask:i ellipsis_mask:i new_axis_mask:i shrink_axis_mask:i offset:?"),
-    "TransposeConv": (49, f"{_STRIDES} {_ACTIVATION}"),
+    "TransposeConv": (49, f"{_STRIDES} {_ACTIVATION} {_BIAS}"),
     "FakeQuant": (58, "min:f max:f num_bits:i narrow_range:?"),
-    "Pack": (59, "_ axis:i"),
+    "Pack": (59, "-values_count axis:i"),
     "OneHot": (61, "axis:i"),
-    "Unpack": (64, "_ axis:i"),
+    "Unpack": (64, "-num axis:i"),
     "BidirectionalSequenceLSTM": (69, f"{_LSTM} merge_outputs:? time_major:?=1 {_ASYMMETRIC}"),
     "BidirectionalSequenceRNN": (70, f"time_major:? {_ACTIVATION} merge_outputs:? {_ASYMMETRIC}"),
     "UnidirectionalSequenceLSTM": (71, f"{_LSTM} time_major:? {_ASYMMETRIC} diagonal_recurrent_tensors:?"),
@@ -79,8 +99,31 @@ OPTIONS = {
     "CallOnce": (103, "init_subgraph_index:i"),
     "Conv3D": (106, f"padding:b stride_d:i stride_w:i stride_h:i {_ACTIVATION} dilation_d_factor:i=1 {_DILATIONS}"),
     "VarHandle": (111, "container:s shared_name:s"),
+    "Random": (114, "seed:q seed2:q"),
     "Bucketize": (115, "boundaries:[f"),
     "Gelu": (116, "approximate:?"),
+    "StablehloScatter": (
+        SECOND_UNION + 7,
+        "-indices_are_sorted update_window_dims:[q inserted_window_dims:[q scatter_dims_to_operand_dims:[q "
+        "index_vector_dim:q -unique_indices update_computation_subgraph_index:i",
+    ),
+    "StablehloPad": (SECOND_UNION + 10, "edge_padding_low:[q edge_padding_high:[q interior_padding:[q"),
+    "StablehloReduceWindow": (
+        SECOND_UNION + 13,
+        "window_dimensions:[q window_strides:[q base_dilations:[q window_dilations:[q padding:[q body_subgraph_index:i",
+    ),
+    "StablehloGather": (
+        SECOND_UNION + 16,
+        "offset_dims:[q collapsed_slice_dims:[q start_index_map:[q index_vector_dim:q slice_sizes:[q "
+        "-indices_are_sorted",
+    ),
+    "StablehloRngBitGenerator": (SECOND_UNION + 19, "algorithm:b"),
+    "ReduceWindow": (SECOND_UNION + 20, "reduce_function:i"),
+    "StableHLOComposite": (
+        SECOND_UNION + 21,
+        "-name decomposition_subgraph_index:i -composite_attributes -composite_attributes_format -version",
+    ),
+    "StablehloCase": (SECOND_UNION + 23, "branch_subgraph_indices:[i"),
     # Circle's own
     "RoPE": (249, "mode:i"),
     "RmsNorm": (250, "epsilon:f"),
@@ -101,6 +144,10 @@ TYPES = _numbered("""
     uint32 uint16 int4 bfloat16 int2 uint4 float8_e4m3fn float8_e5m2
 """)
 CIRCLE_TYPES = _numbered("mxint8 mxfp4 ggml_q8_1 ggml_q8_0 ggml_q4_1 ggml_q4_0 uint4", -7)
+
+# The union of a quantisation's `details`, whose numbers differ between the two.
+DETAILS = _numbered("CustomQuantization BlockwiseQuantization MultiAxisQuantization", 1)
+CIRCLE_DETAILS = _numbered("CustomQuantization MXQuantization BlockwiseQuantization", 1)
 
 BUILTINS = _numbered("""
     ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE EMBEDDING_LOOKUP FLOOR

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
 
 from armlite._limits import limits
 from armlite.errors import ArmliteError
 from armlite.importers.tflite import operators
-from armlite.importers.tflite.file import ModelFile, StoredOperator
+from armlite.importers.tflite.file import ModelFile, StoredOperator, Subgraph
 from armlite.importers.tflite.flatbuffer import damaged
 from armlite.importers.tflite.lowering import Call, PluginLowering, Rule
 from armlite.tensor import Tensor
@@ -18,26 +20,48 @@ from armlite.tensor import Tensor
 STRUCTURAL = {
     "IF": "If",
     "WHILE": "While",
+    "STABLEHLO_CASE": "StablehloCase",
+    "STABLEHLO_COMPOSITE": "StableHLOComposite",
     "CALL_ONCE": "CallOnce",
     "VAR_HANDLE": "VarHandle",
     "READ_VARIABLE": None,
     "ASSIGN_VARIABLE": None,
 }
+_CALLERS = ("IF", "WHILE", "CALL_ONCE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE")
+_COMBINATIONS = {"ADD": "add", "MUL": "mul", "MULTIPLY": "mul", "MAXIMUM": "maximum", "MINIMUM": "minimum"}
+_COMBINATIONS |= {"AND": "and", "LOGICAL_AND": "and", "OR": "or", "LOGICAL_OR": "or"}
 
 
-@dataclass(frozen=True)
-class _PluginRule:
+class _PluginRule(Struct, frozen=True):
     lower: PluginLowering
 
     def __call__(self, call: Call) -> list[Tensor]:
-        return list(self.lower(call.graph, call.inputs, call.node.custom_options, call.node.outputs))
+        # A plugin knows only numbers and `None`.
+        call.inputs = [call.reshape(x, [*map(int, x.info.sizes)]) if x and x.info.is_open else x for x in call.inputs]
+        return list(self.lower(call.graph, call.inputs, call.node.custom_options, call.declared_outputs()))
 
 
 def bodies(operator: StoredOperator) -> list[int]:
     """The subgraphs that the operator runs."""
-    if operator.is_custom or operator.kind not in ("IF", "WHILE", "CALL_ONCE"):
+    if operator.is_custom or operator.kind not in _CALLERS:
         return []
-    return list(operator.options(STRUCTURAL[operator.kind]).values())
+    return [int(index) for field in operator.options(STRUCTURAL[operator.kind]).values() for index in np.ravel(field)]
+
+
+def combination(region: Subgraph) -> str:
+    """How the region of a scatter or a reduction combines two values: an `Elementwise` op, or "set"."""
+    if not region.operators and (len(region.inputs) < 2 or region.outputs != region.inputs[:1]):
+        return "set"
+    if len(region.operators) == 1:
+        (only,) = region.operators
+        plain = not only.is_custom and not only.option_values.get("fused_activation_function")
+        direct = sorted(only.inputs) == sorted(region.inputs) and only.outputs == region.outputs
+        if plain and direct and (op := _COMBINATIONS.get(only.kind.removeprefix("STABLEHLO_"))):
+            return op
+    raise ArmliteError(
+        f"subgraph {region.index} must be one sum, product, maximum, minimum, 'and' or 'or' of its two inputs; "
+        "export the model without this operator"
+    )
 
 
 class Survey:

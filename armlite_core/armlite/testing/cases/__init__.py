@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from armlite.errors import ArmliteError, did_you_mean
 from armlite.network import Network
 from armlite.tensor import Array
-from armlite.testing.cases import arithmetic, control, indexing, movement, networks, sequences, weighted  # noqa: F401
+from armlite.testing.cases import (  # noqa: F401
+    arithmetic,
+    attention,
+    control,
+    indexing,
+    movement,
+    networks,
+    packed,
+    sequences,
+    weighted,
+)
 from armlite.testing.cases.catalogue import GENERATORS, Generator
 from armlite.testing.draw import Draw
 
@@ -23,6 +33,8 @@ class Case:
     inputs: dict[str, Array]
     edge_inputs: dict[str, Array]
     """The ends of each integer range, zeros, NaN, infinity, and sometimes an index that is out of range."""
+    kept_axes: tuple[tuple[int, int], ...] = ()
+    """Axes, each with the place of its input, along which larger sizes would magnify rounding errors."""
 
 
 def generator(name: str) -> Generator:
@@ -33,7 +45,10 @@ def generator(name: str) -> Generator:
 
 
 def make_case(type: str, index: int = 0, seed: int = 0) -> Case:
-    """Case `index` of one of `CASE_TYPES`. The same arguments give the same network and inputs."""
+    """Case `index` of one of `CASE_TYPES`. The same arguments give the same network and inputs.
+
+    Those from -1 downwards are large: they have many channels, rows or columns, or some other long axis.
+    """
     build = generator(type).build
     for attempt in range(_ATTEMPTS):
         draw = Draw(f"{seed}/{type}", index, attempt)
@@ -52,4 +67,4 @@ def _finish(draw: Draw) -> Case:
     for tensor in (tensor for layer in network.layers for tensor in layer.outputs if tensor not in used):
         network.output(tensor)
     ordinary, edges = ({name: of[t] for name, t in network.inputs.items()} for of in (draw.values, draw.edges))
-    return Case(network, ordinary, edges)
+    return Case(network, ordinary, edges, tuple(draw.kept_axes))

@@ -159,7 +159,7 @@ def _arg_reduce(draw: Draw) -> None:
 @generates(layers.Softmax)
 def _softmax(draw: Draw) -> None:
     form = draw.pick(*REAL)
-    info = draw.info((draw.batch(), 1001) if draw.one_in(5) else draw.shape(1), form)
+    info = draw.info((draw.batch(), 1001) if draw.one_in(5) and not draw.large else draw.shape(1), form)
     far_apart = draw.fill(info, 60) if info.dtype == np.float32 and draw.one_in(2) else None
     x = draw.input(info, edges=far_apart)
     axis = -1 if draw.one_in(2) else draw.axis(info.rank)
@@ -182,6 +182,13 @@ def _local_response_norm(draw: Draw) -> None:
     before, after = draw.pick((2, 2), (0, 1), (5, 3), (100, 100))
     descriptor = layers.LocalResponseNorm(before=before, after=after, bias=2, alpha=0.1, beta=draw.pick(0.5, 0.75))
     draw.add(descriptor, draw.tensor("float32", 1))
+
+
+@generates(layers.RandomBits)
+def random_bits(draw: Draw) -> None:
+    count = math.prod(draw.shape(1, 1))
+    descriptor = layers.RandomBits(algorithm=draw.pick("philox", "threefry"), count=count)
+    draw.add(descriptor, draw.input(TensorInfo((2,), np.uint64)))
 
 
 @generates(layers.Random)

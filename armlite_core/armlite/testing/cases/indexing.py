@@ -8,7 +8,7 @@ from armlite import layers
 from armlite.tensor import Tensor, TensorInfo
 from armlite.testing.cases.catalogue import generates
 from armlite.testing.cases.movement import indices
-from armlite.testing.draw import ANY, COMMON, NUMBERS, Draw
+from armlite.testing.draw import ANY, COMMON, MANY, NUMBERS, ROWS, Draw
 
 _PLAIN = ("float32", "float32", "int32", "int64")
 
@@ -62,7 +62,7 @@ def _non_zero(draw: Draw) -> None:
 def _range(draw: Draw) -> None:
     info = TensorInfo((), draw.pick(*_PLAIN))
     step = draw.pick(1, 3, -2)
-    limit = draw.input(info, np.array(11 * step, info.dtype), np.array(-step, info.dtype))
+    limit = draw.input(info, np.array((MANY if draw.large else 11) * step, info.dtype), np.array(-step, info.dtype))
     start, delta = (draw.constant(info, np.array(number, info.dtype)) for number in (draw.pick(0, 2), step))
     draw.add(layers.Range(), start, limit, delta)
 
@@ -91,7 +91,7 @@ def _cumulative(draw: Draw) -> None:
 
 @generates(layers.NonMaxSuppression)
 def _non_max_suppression(draw: Draw) -> None:
-    batch, count = draw.batch(), draw.pick(1, 7, 40)
+    batch, count = draw.batch(), MANY if draw.large else draw.pick(1, 7, 40)
     boxes = draw.input(TensorInfo((batch, count, 4)))
     scores = draw.input(TensorInfo((batch, draw.pick(1, 3), count)))
     descriptor = layers.NonMaxSuppression(
@@ -108,8 +108,7 @@ def _non_max_suppression(draw: Draw) -> None:
 def _detection_post_process(draw: Draw) -> None:
     form = draw.pick(*COMMON)
     batch = draw.batch()
-    count = draw.pick(1, 7, 40)
-    classes = draw.pick(2, 3, 9)
+    count, classes = draw.enlarged((draw.pick(1, 7, 40), draw.pick(2, 3, 9)), (MANY, ROWS))
     encodings = draw.input(draw.info((batch, count, draw.pick(4, 4, 6)), form))
     scores = draw.input(draw.info((batch, count, classes + draw.pick(0, 1)), form))
     anchors = draw.constant(TensorInfo((count, 4)), draw.rng.uniform(0.2, 0.8, (count, 4)).astype(np.float32))
@@ -127,8 +126,9 @@ def _detection_post_process(draw: Draw) -> None:
 
 @generates(layers.RoiAlign)
 def _roi_align(draw: Draw) -> None:
-    batch, count = draw.pick(1, 2), draw.pick(1, 4)
-    x = draw.input(TensorInfo((batch, draw.pick(1, 6, 11), draw.pick(2, 9), draw.pick(1, 5, 8, 17))))
+    batch = draw.pick(1, 2)
+    count, channels = draw.enlarged((draw.pick(1, 4), draw.pick(1, 5, 8, 17)), (70, MANY))
+    x = draw.input(TensorInfo((batch, draw.pick(1, 6, 11), draw.pick(2, 9), channels)))
     corners = np.sort(draw.rng.uniform(-2, 12, (count, 2, 2)), axis=1).reshape(count, 4).astype(np.float32)
     boxes = draw.input(TensorInfo((count, 4)), corners, corners * 0)
     descriptor = layers.RoiAlign(

@@ -13,7 +13,7 @@ from armlite import layers
 from armlite.layers.resize import Coordinates
 from armlite.tensor import Array, Tensor, TensorInfo
 from armlite.testing.cases.catalogue import generates
-from armlite.testing.draw import ANY, CHANNELS, COMMON, Draw
+from armlite.testing.draw import ANY, CHANNELS, COMMON, MANY, ROWS, Draw
 
 
 def any_tensor(draw: Draw, least_rank: int = 0, elements: int = 2000) -> Tensor:
@@ -162,6 +162,7 @@ def _resize(draw: Draw) -> None:
         moved = draw.random.sample(range(len(shape)), min(len(shape), 2))
     else:
         shape = (draw.batch(), draw.random.randint(1, 12), draw.random.randint(1, 12), draw.pick(*CHANNELS))
+        shape = draw.enlarged(shape, (70, ROWS, ROWS, MANY))
         moved = [1, 2]
     x = draw.input(draw.info(shape, draw.pick(*COMMON, *COMMON, "qint16")))
     doubled = draw.one_in(3)

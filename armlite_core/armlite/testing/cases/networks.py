@@ -12,7 +12,7 @@ from armlite.testing.cases.arithmetic import unary
 from armlite.testing.cases.catalogue import generates
 from armlite.testing.cases.movement import cuts, margins, regrouped
 from armlite.testing.cases.weighted import add_weighted
-from armlite.testing.draw import CHANNELS, CLAMPS, COMMON, Draw, format_of
+from armlite.testing.draw import CHANNELS, CLAMPS, COMMON, ROWS, Draw, format_of
 
 # Only continuous functions: after a step, a rounding error in a float would become a large one.
 _ACTIVATIONS = ("clamp", "clamp", "hard_swish", "logistic", "tanh", "leaky_relu", "silu", "gelu", "hard_sigmoid")
@@ -21,8 +21,9 @@ _ACTIVATIONS = ("clamp", "clamp", "hard_swish", "logistic", "tanh", "leaky_relu"
 def _picture(draw: Draw) -> Tensor:
     draw.flavour = "ties" if draw.flavour == "ties" else "ordinary"
     reach = draw.pick(4, 9, 16, 40)
-    height, width = (draw.random.randint(reach // 2, reach) for _ in range(2))
-    return draw.input(draw.info((draw.pick(1, 1, 2), height, width, draw.pick(*CHANNELS)), draw.pick(*COMMON)))
+    reach = 4 if draw.large else reach
+    height, width = draw.enlarged([draw.random.randint(reach // 2, reach) for _ in range(2)], (ROWS, ROWS))
+    return draw.input(draw.info((draw.pick(1, 1, 2), height, width, draw.pick(*CHANNELS)), draw.form(COMMON)))
 
 
 def _expose_some(draw: Draw) -> None:
@@ -161,7 +162,7 @@ def _classifier(draw: Draw) -> None:
 def _transformer(draw: Draw) -> None:
     heads, size = draw.pick(1, 2, 3), draw.pick(5, 8, 32)
     width = heads * size
-    x = draw.input(TensorInfo((draw.pick(1, 2), draw.pick(1, 7, 33), width)))
+    x = draw.input(TensorInfo((draw.pick(1, 2), ROWS if draw.large else draw.pick(1, 7, 33), width)))
     projections = [_dense(draw, x, width) for _ in range(3)]
     (mixed,) = draw.add(layers.Attention(heads=heads, scale=0.3 * size**-0.5), *projections)
     (total,) = draw.add(layers.Elementwise(op="add"), _dense(draw, mixed, width), x)

@@ -11,7 +11,7 @@ from armlite import layers
 from armlite.layers.recurrent import Recurrent
 from armlite.tensor import Quantization, Tensor, TensorInfo
 from armlite.testing.cases.catalogue import generates
-from armlite.testing.draw import Draw
+from armlite.testing.draw import MANY, Draw
 
 _MATRICES = ("weights", "recurrent", "projection")
 _STATES = ("x", "hidden", "cell")
@@ -23,6 +23,7 @@ def _recurrent(draw: Draw, kind: type[Recurrent], form: str, extras: Sequence[st
     steps = 1 if dynamic else draw.pick(1, 2, 5, 9)
     batch = draw.batch()
     depth, units = draw.pick(1, 5, 16, 33), draw.pick(1, 3, 8, 20, 32)
+    steps, batch, depth, units = draw.enlarged((steps, batch, depth, units), (1 if dynamic else 70, 70, MANY, 261))
     chosen = tuple(extra for extra in (*extras, "lengths") if draw.one_in(4) and not (dynamic and extra in _MATRICES))
     layer = kind(extras=chosen, time_major=draw.one_in(2), reverse=draw.one_in(3), **fields)
     if dynamic:
@@ -41,6 +42,8 @@ def _recurrent(draw: Draw, kind: type[Recurrent], form: str, extras: Sequence[st
         return draw.constant(info, draw.fill(info, shapes[role][-1] ** -0.5 if role in _MATRICES else 0.5))
 
     draw.add(layer, *map(operand, layer.roles + chosen))
+    if dynamic:
+        draw.kept_axes.append((0, 0 if layer.time_major else 1))
 
 
 def _format(role: str, shape: Sequence[int], form: str) -> TensorInfo:
@@ -82,4 +85,5 @@ def _fft(draw: Draw) -> None:
     real, inverse = not draw.one_in(3), draw.one_in(3)
     info = TensorInfo(draw.shape(2, 4), "float32" if real and not inverse else "complex64")
     lengths = draw.pick((8,), (64,), (15,), (1, 32), (4, 6))
+    lengths = (draw.pick(2048, 600),) if draw.large and info.sizes[-1] >= MANY else lengths
     draw.add(layers.Fft(lengths=lengths, real=real, inverse=inverse), draw.input(info, edges=draw.fill(info) * 0))

@@ -11,9 +11,10 @@ import numpy as np
 
 from armlite import layers
 from armlite.layers.weighted import Weighted
+from armlite.layers.window import reach
 from armlite.tensor import Quantization, Tensor, TensorInfo
 from armlite.testing.cases.catalogue import generates
-from armlite.testing.draw import CHANNELS, CLAMPS, COMMON, REAL, Draw
+from armlite.testing.draw import CHANNELS, CLAMPS, COMMON, MANY, REAL, ROWS, Draw
 
 # "dynamic" is a float input with 8-bit weights; plain "uint8" gives the int32 sums.
 _FORMATS = (*COMMON, *COMMON, "qint8", "qint16", "dynamic", "dynamic", "uint8", "float16")
@@ -60,21 +61,21 @@ def _bias(draw: Draw, x: Tensor, weights: TensorInfo, channels: int, depth: int)
 
 
 def _one_layer(draw: Draw, kind: type[Weighted], x_shape: Sequence[int], shape: Sequence[int], **fields: Any) -> None:
-    form = draw.pick(*_FORMATS)
+    form = draw.form(_FORMATS)
     if dynamic := form == "dynamic":
         info = TensorInfo(x_shape)
         fields["dynamic"] = draw.pick("symmetric", "asymmetric", "tensor")
         x = draw.input(info, edges=np.maximum(draw.fill(info), 0) * draw.pick(0, 1, 100))  # NaN has no range
     else:
         x = draw.input(draw.info(x_shape, form))
-    add_weighted(draw, kind(clamp=draw.pick(*CLAMPS), **fields), x, shape, dynamic=dynamic, unusual=True)
+    add_weighted(draw, kind(clamp=draw.pick(*CLAMPS), **fields), x, shape, dynamic=dynamic, unusual=not draw.plain)
 
 
 def _window(draw: Draw, dimensions: int) -> tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]:
     """The sizes of the input and of the kernel, and the fields of a sliding layer. Half are the everyday kinds."""
     choice, axes = draw.random.choice, range(dimensions)
     padding: Any
-    if draw.one_in(2):
+    if draw.one_in(2) or draw.plain:
         extent, stride = draw.pick((1, 1), (1, 1), (3, 1), (3, 1), (3, 2), (5, 1), (5, 2), (2, 2))
         kernel = (extent,) * dimensions
         strides = (stride,) * dimensions
@@ -86,23 +87,27 @@ def _window(draw: Draw, dimensions: int) -> tuple[tuple[int, ...], tuple[int, ..
         padding = draw.pick("same", "same_lower", "valid", "given", "given")
         if padding == "given":
             padding = tuple((choice((0, 1, 2, 4)), choice((0, 1, 2, 4))) for _ in axes)
-    room = 4 if dimensions == 3 else draw.pick(2, 6, 6, 14, 14, 40)
-    least = [1 if padding in ("same", "same_lower") else (k - 1) * d + 1 for k, d in zip(kernel, dilations)]
+    room = 4 if dimensions == 3 or draw.large else draw.pick(2, 6, 6, 14, 14, 40)
+    least = [1 if padding in ("same", "same_lower") else reach(k, d) for k, d in zip(kernel, dilations)]
     sizes = tuple(size + draw.random.randint(0, room) for size in least)
     return sizes, kernel, {"strides": strides, "dilations": dilations, "padding": padding}
 
 
+def _batched(draw: Draw, sizes: Sequence[int], *channels: int) -> tuple[int, ...]:
+    """A batch, the spatial sizes and the counts of channels, of which a large case has one long."""
+    return draw.enlarged((draw.batch(), *sizes, *channels), (70, *[ROWS] * len(sizes), *[MANY] * len(channels)))
+
+
 def _convolution(kind: type[Weighted], dimensions: int, draw: Draw) -> None:
     sizes, kernel, fields = _window(draw, dimensions)
-    groups = draw.pick(1, 1, 1, 1, 1, 2, 3)
+    groups = 1 if draw.plain else draw.pick(1, 1, 1, 1, 1, 2, 3)
     each, made = (-(-draw.pick(*CHANNELS) // groups) for _ in range(2))
     if kind in (layers.TransposeConv2d, layers.TransposeConv3d):
         sizes = tuple(min(size, 11) for size in sizes)
         if draw.one_in(3):
             fields["output_padding"] = [draw.random.randrange(stride) for stride in fields["strides"]]
-    _one_layer(
-        draw, kind, (draw.batch(), *sizes, each * groups), (made * groups, *kernel, each), groups=groups, **fields
-    )
+    *places, each, made = _batched(draw, sizes, each, made)
+    _one_layer(draw, kind, (*places, each * groups), (made * groups, *kernel, each), groups=groups, **fields)
 
 
 generates(layers.Conv2d, breadth=2)(partial(_convolution, layers.Conv2d, 2))
@@ -114,23 +119,26 @@ generates(layers.TransposeConv3d)(partial(_convolution, layers.TransposeConv3d, 
 @generates(layers.DepthwiseConv2d, breadth=2)
 def _depthwise(draw: Draw) -> None:
     sizes, kernel, fields = _window(draw, 2)
-    channels = draw.pick(*CHANNELS)
-    shape = (1, *kernel, channels * draw.pick(1, 1, 1, 1, 2, 3))
-    _one_layer(draw, layers.DepthwiseConv2d, (draw.batch(), *sizes, channels), shape, **fields)
+    x_shape = _batched(draw, sizes, draw.pick(*CHANNELS))
+    shape = (1, *kernel, x_shape[-1] * (1 if draw.plain else draw.pick(1, 1, 1, 1, 2, 3)))
+    _one_layer(draw, layers.DepthwiseConv2d, x_shape, shape, **fields)
 
 
 @generates(layers.FullyConnected, breadth=2)
 def _fully_connected(draw: Draw) -> None:
     depth, made = draw.pick(*CHANNELS, 257, 1030), draw.pick(*CHANNELS, 130)
     rows = (1,) if draw.one_in(4) else draw.shape(0, 3, elements=40)
+    if draw.large:
+        count, depth, made = draw.enlarged((math.prod(rows), depth, made), (MANY, 4 * MANY, 4 * MANY))
+        rows = (count,)
     _one_layer(draw, layers.FullyConnected, (*rows, depth), (made, depth))
 
 
 @generates(layers.MatMul)
 def _matmul(draw: Draw) -> None:
-    form = draw.pick(*REAL, "int8", "int32")
     batch = draw.shape(0, 3, elements=6)
-    rows, depth, columns = (draw.pick(*CHANNELS) for _ in range(3))
+    rows, depth, columns = draw.enlarged([draw.pick(*CHANNELS) for _ in range(3)], [MANY] * 3)
+    form = draw.form((*REAL, "int8", "int32"))
     flip_a, flip_b = draw.one_in(4), draw.one_in(2)
     batches = draw.random.sample([batch, draw.narrowed(batch)], 2)
     a = draw.input(draw.info((*batches[0], *((depth, rows) if flip_a else (rows, depth))), form))
@@ -138,27 +146,13 @@ def _matmul(draw: Draw) -> None:
     draw.rescaled(layers.MatMul(transpose_a=flip_a, transpose_b=flip_b), a, b)
 
 
-@generates(layers.Attention)
-def _attention(draw: Draw) -> None:
-    batch = draw.batch()
-    heads = draw.pick(1, 2, 3)
-    size = draw.pick(1, 5, 8, 16, 32, 33)
-    queries, keys = draw.pick(1, 7, 16, 37), draw.pick(1, 5, 16, 37, 70)
-    shapes = [(queries, size), (keys, size), (keys, draw.pick(0, 0, 3) + size)]
-    operands = [draw.input(TensorInfo((batch, tokens, heads * width))) for tokens, width in shapes]
-    if draw.one_in(2):
-        mask = TensorInfo([draw.random.choice((n, 1)) for n in (batch, heads, queries)] + [keys])
-        hidden = np.where(draw.rng.random(mask.sizes) < 0.3, np.float32(draw.pick(-np.inf, -3e38)), np.float32(0))
-        operands.append(draw.input(mask, edges=hidden))
-    draw.add(layers.Attention(heads=heads, scale=size**-0.5), *operands)
-
-
 def _pool(kind: type[layers.Pool2d | layers.Pool3d], draw: Draw) -> None:
     sizes, kernel, fields = _window(draw, kind.dimensions)
-    if draw.one_in(6):
-        kernel, fields = sizes, {}
+    shape = _batched(draw, sizes, draw.pick(*CHANNELS))
+    if draw.one_in(6) and not draw.plain:
+        kernel, fields = shape[1:-1], {}
     op = draw.pick("max", "max", "max", "average", "average", "average", "l2")
-    x = draw.input(draw.info((draw.batch(), *sizes, draw.pick(*CHANNELS)), draw.pick(*REAL)))
+    x = draw.input(draw.info(shape, draw.form(REAL)))
     fields |= {"count_padding": draw.one_in(3), "ceil_mode": draw.one_in(3), "clamp": draw.pick(*CLAMPS)}
     (draw.add if draw.one_in(2) else draw.rescaled)(kind(op=op, kernel=kernel, **fields), x)
 

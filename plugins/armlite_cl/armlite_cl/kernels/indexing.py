@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from armlite_cl.kernels.sizes import common_factor
+
 
 def dense_strides(sizes: Sequence[int]) -> list[int]:
     return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
@@ -47,10 +49,10 @@ def offset(index: str, sizes: Sequence[int], strides: Sequence[int]) -> str:
     return dot(coordinates(index, [size for size, _ in axes]), [stride for _, stride in axes])
 
 
-def runs_in_fours(sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> bool:
-    """Whether each four elements of the walk are one aligned vector in memory."""
+def runs_in(width: int, sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> bool:
+    """Whether each `width` elements of the walk are one aligned vector in memory."""
     *outer, (size, stride) = merged(sizes, strides) or [(1, 1)]
-    return stride == 1 and size % 4 == 0 and start % 4 == 0 and all(step % 4 == 0 for _, step in outer)
+    return stride == 1 and common_factor(size, start, *(step for _, step in outer)) % width == 0
 
 
 def vector_width(*sizes: int) -> int:

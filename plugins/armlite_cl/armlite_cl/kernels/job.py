@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from armlite import Tensor
 from armlite.backends import Layer
 from armlite_cl.kernels import indexing
-from armlite_cl.kernels.code import Code, Kernel, Variants, c_type, ceil_div, literal, pack
-from armlite_cl.kernels.pointwise import formula
+from armlite_cl.kernels.code import Code, Kernel, Storage, Variants, c_type, ceil_div, literal, pack
+from armlite_cl.kernels.pointwise import VIEWS, formula
 from armlite_cl.kernels.target import Target
+from armlite_cl.kernels.views import Strided, Walk
 
 Store = Callable[[Code, str, Sequence[str]], None]
 """Finishes and writes neighbouring results, given the index of the first and the value of each."""
@@ -23,11 +24,10 @@ class Job:
     layer: Layer
     followers: tuple[Layer, ...]
     target: Target
-    halves: frozenset[Tensor]
-    """The float32 tensors that are stored in 16 bits."""
+    storage: Storage
 
     def code(self) -> Code:
-        return Code(self.halves)
+        return Code(self.target, self.storage)
 
     def store(self, code: Code, index: str, lanes: Sequence[str]) -> None:
         """Pass elements of the layer's output through the followers, and write what comes out."""
@@ -68,30 +68,22 @@ def write(tensor: Tensor, code: Code, index: str, lanes: Sequence[str]) -> None:
 def apply(code: Code, layer: Layer, index: str, width: int, known: dict[Tensor, list[str]]) -> list[str]:
     """`width` outputs of an element-by-element layer. Inputs that are not `known` are read from memory."""
     output = layer.outputs[0].info
-    operands = [known.get(tensor) or broadcast(code, tensor, output.sizes, index, width) for tensor in layer.inputs]
+    sizes = layer.inputs[0].info.sizes if isinstance(layer.descriptor, VIEWS) else output.sizes
+    operands = [known.get(tensor) or broadcast(code, tensor, sizes, index, width) for tensor in layer.inputs]
     ctype = c_type(output.dtype)
     return [code.let(ctype, f"({ctype})({formula(code, layer, lane)})") for lane in zip(*operands)]
 
 
 def broadcast(code: Code, tensor: Tensor, sizes: Sequence[int], index: str, width: int) -> list[str]:
-    """What a tensor holds for `width` neighbouring elements of a shape that it broadcasts, or reshapes, to."""
+    """What a tensor holds for `width` neighbouring elements of a shape that it broadcasts to."""
     if tensor.value is not None and tensor.value.size == 1:
         return [code.let(c_type(tensor.dtype), literal(tensor.value.reshape(()), tensor.dtype))] * width
-    strides = indexing.dense_strides(sizes)
-    if not sizes or tensor.info.size != sizes[0] * strides[0]:
-        strides = indexing.broadcast_strides(tensor.info.sizes, sizes)
-    return strided(code, tensor, sizes, strides, index, width)
+    return strided(code, tensor, Walk(sizes, indexing.broadcast_strides(tensor.info.sizes, sizes)), index, width)
 
 
-def strided(
-    code: Code, tensor: Tensor, sizes: Sequence[int], strides: Sequence[int], index: str, width: int, start: int = 0
-) -> list[str]:
-    """`width` elements from number `index` on, in a walk over the tensor with these sizes and strides."""
-    pointer, ctype = code.read(tensor), c_type(tensor.dtype)
-    places = [f"{start} + {indexing.offset(f'{index} + {lane}', sizes, strides)}" for lane in range(width)]
-    if width == 4 and indexing.runs_in_fours(sizes, strides, start):
-        return code.lanes(ctype, pointer.load(places[0], 4), 4)
-    return [code.let(ctype, pointer.load(place)) for place in places]
+def strided(code: Code, tensor: Tensor, walk: Walk, index: str, width: int) -> list[str]:
+    """`width` elements from number `index` on, in a walk over the tensor."""
+    return code.lanes(c_type(tensor.dtype), Strided(tensor, walk, code).load(index, width), width)
 
 
 def _in_groups(kernel: Kernel, size: int) -> Kernel:

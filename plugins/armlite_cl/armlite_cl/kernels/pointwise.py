@@ -18,7 +18,7 @@ POINTWISE = (*VIEWS, *ARITHMETIC, layers.Select)
 
 _UNIT = "({0} < 0.0f ? 0.0f : {0} > 1.0f ? 1.0f : {0})"
 _SOFTPLUS = "(fmax({x}, 0.0f) + log1p(exp(-fabs({x}))))"
-_BUILT_IN = "tanh exp log sqrt rsqrt erf sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil"
+_BUILT_IN = "tanh exp log sqrt erf sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil"
 _FLOAT_UNARY = {name: name + "({x})" for name in _BUILT_IN.split()} | {
     "leaky_relu": "{x} < 0.0f ? {x} * {alpha} : {x}",
     "elu": "{x} < 0.0f ? {alpha} * expm1({x}) : {x}",
@@ -34,6 +34,7 @@ _FLOAT_UNARY = {name: name + "({x})" for name in _BUILT_IN.split()} | {
     "softsign": "{x} / (1.0f + fabs({x}))",
     "mish": "{x} * tanh(" + _SOFTPLUS + ")",
     "reciprocal": "1.0f / {x}",
+    "rsqrt": "1.0f / sqrt({x})",  # the built-in is less exact than the two steps that a model spells out
     "abs": "fabs({x})",
     "neg": "-{x}",
     "sign": "{x} > 0.0f ? 1.0f : {x} < 0.0f ? -1.0f : {x}",
@@ -80,14 +81,16 @@ _INTEGER_BINARY = {
     "and": "{a} & {b}",
     "or": "{a} | {b}",
     "xor": "{a} ^ {b}",
-    "shift_left": "(ulong){b} < {bits} ? ({u}){a} << {b} : 0",
-    "shift_right": "(ulong){b} < {bits} ? {a} >> {b} : {a} < 0 ? -1 : 0",
+    "shift_left": "({u}){b} < {bits} ? ({u}){a} << {b} : 0",
+    "shift_right": "({u}){b} < {bits} ? {a} >> {b} : {a} < 0 ? -1 : 0",
 }
 _DIVISIONS = ("div", "floor_div", "floor_mod", "fmod")
 
 
 def arithmetic_refusal(layer: Layer) -> str | None:
     descriptor, source = layer.descriptor, layer.inputs[0].info
+    if isinstance(descriptor, layers.Cast) and {source.dtype.name, descriptor.dtype.name} == {"float16", "float32"}:
+        return None
     for info in layer.input_infos + layer.output_infos:
         if info.dtype.name not in NUMBERS:
             return f"no arithmetic on {info.dtype}"
@@ -123,6 +126,10 @@ def formula(code: Code, layer: Layer, operands: Sequence[str]) -> str:
             return rounding.rescale(x, source, output) if source.quantization else rounding.from_real(x, output)
         case layers.Dequantize():
             return rounding.to_real(x, source)
+        case layers.Cast() if source.dtype == np.float16:
+            return f"unpack_halves({x}).x"
+        case layers.Cast() if output.dtype == np.float16:
+            return f"pack_halves((float2)({x}, 0))"
         case layers.Cast() if output.dtype.kind == "b":
             return f"{x} != 0"
         case layers.Cast() if source.dtype.kind == "f" and output.dtype.kind != "f":
@@ -150,7 +157,8 @@ def _binary(code: Code, layer: Layer, binary: layers.Elementwise, a: str, b: str
         a, b = map(rounding.centred, (a, b), inputs)
         factors = [real(factor) for factor in binary.multipliers(inputs, output)]
         if op == "mul":
-            product = f"{a} * {b}" if max(info.dtype.itemsize for info in inputs) == 1 else f"(long){a} * {b}"
+            # Both factors are exact as floats, so their product rounds as the exact one would.
+            product = f"{a} * {b}" if max(info.dtype.itemsize for info in inputs) == 1 else f"(float){a} * (float){b}"
             return rounding.requantize(product, factors[0], output, binary.clamp)
         return rounding.round_to(f"(float){a} * {factors[0]} + (float){b} * {factors[1]}", output, binary.clamp)
     if inputs[0].quantization:

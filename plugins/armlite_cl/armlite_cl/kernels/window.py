@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from armlite import layers
 from armlite_cl.kernels import indexing
+from armlite_cl.kernels.sizes import may_exceed
 
 
 def tap_place(
@@ -25,7 +26,7 @@ def tap_place(
         before, _ = window.pads[axis]
         corners.append(f"({output[axis]} * {stride} - {before})")
         reaches.append(f"({tap[axis]} * {dilation})")
-        if before or overhang or (window.output[axis] - 1) * stride + (window.kernel[axis] - 1) * dilation >= size:
+        if before or overhang or may_exceed(window.reach(axis, window.output[axis]), size):
             tests.append(f"{corners[-1]} + {reaches[-1]} < {size}")
     corner = indexing.dot([batch, *corners], [batch_stride, *strides])
     return f"{corner} + {indexing.dot(reaches, strides)}", f"({' && '.join(tests) or 1})"

@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from armlite.sizes import Atom, Dim, Symbol, from_terms
 from armlite_cpu.ir.types import I64, U64, Type
 from armlite_cpu.ir.values import Listing, Pointer, Value
 
 Index = int | Value
+
+
+class _Parameter(Symbol):
+    def __reduce__(self) -> tuple[object, ...]:
+        """Symbols compare by identity, which a kernel that is compiled in another process must not lose."""
+        return _parameter, (PARAMETERS.index(self),)
+
+
+def _parameter(index: int) -> Symbol:
+    return PARAMETERS[index]
+
+
+PARAMETERS: list[Symbol] = [_Parameter(f"size{index}", low=-math.inf) for index in range(128)]
+"""What stand for the open sizes in a kernel's fields, so that layers of any sizes share its code."""
 
 
 class Variable:
@@ -28,29 +46,51 @@ class Variable:
 
 
 class Builder(Listing):
-    """Builds `i64 function(ptr record, i64 local)`, which returns 0 unless it calls `finish` with something else.
+    """Builds `i64 function(ptr record, i64 extra)`, which returns 0 unless it calls `finish` with something else.
 
-    A kernel's record is a mask and then its arguments, one word each. Where the mask has an argument's bit set, the
-    argument is an offset into `local`, the memory of the thread that runs the call.
+    A kernel's record is its arguments, one word each. The open sizes in its fields lie before those, the first nearest.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.record = Pointer(self, I64, "%record")
-        self.local = Value(self, I64, "%local")
+        self.extra = Value(self, I64, "%extra")
+        self._head = Listing("s")
+        """Open sizes are worked out on entry, so that no loop repeats that."""
+        self._sizes: dict[int | Atom, Value] = {}
+        self.factor_register: str | None = None
+        """If it is set, constant factors share the lanes of a few registers of this class, and free the others."""
+        self._factors: dict[Type, list[float]] = {}
         self._slots: list[str] = []
         self._labels = itertools.count()
         self._arguments = itertools.count()
 
     def integer(self) -> Value:
         """The next argument, an int64."""
-        return (self.record + (1 + next(self._arguments))).load()
+        return (self.record + next(self._arguments)).load()
 
     def pointer(self, element: Type) -> Pointer:
         """The next argument, an address."""
-        position = next(self._arguments)
-        is_local = ((self.record.load() >> position) & 1).differs(0)
-        return Pointer.at((self.record + (1 + position)).load() + is_local.select(self.local, 0), element)
+        return Pointer.at(self.integer(), element)
+
+    def size(self, size: Dim) -> Value:
+        return Value(self, I64, self._size(size).name)
+
+    def factor(self, type: Type, number: float) -> Value:
+        if not self.factor_register or type.kind != "f" or type.lanes * type.bits != 128:
+            return self.constant(type, number)
+        numbers = self._factors.setdefault(type, [])
+        numbers += [] if number in numbers else [number]
+        register, lane = divmod(numbers.index(number), type.lanes)
+        return Value(self, type, f"%{type.suffix}.{register}").shuffle([lane] * type.lanes)
+
+    @staticmethod
+    def floor_divide(a: Value, b: Value) -> Value:
+        """As Python does it, but that dividing by 0 gives 0."""
+        is_trivial = b.equals(0) | b.equals(-1)  # the lowest number over -1 would trap
+        quotient = a // is_trivial.select(1, b)
+        rounds_down = (a - quotient * b).differs(0) & ((a < 0) ^ (b < 0))
+        return is_trivial.select(a * b, quotient - rounds_down.to(I64))
 
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(I64, number)
@@ -87,7 +127,9 @@ class Builder(Listing):
         index = counter.value
         yield index
         counter.value = following = index + step
-        self.branch(following < stop, body, after)
+        # A test for equality lets LLVM count down, or test an address that it steps anyway.
+        ends_exactly = type(start) is type(stop) is type(step) is int and not (stop - start) % step
+        self.branch(following.differs(stop) if ends_exactly else following < stop, body, after)
         self.place(after)
 
     @contextmanager
@@ -97,6 +139,17 @@ class Builder(Listing):
         self.place(body)
         yield
         self.jump(after)
+        self.place(after)
+
+    def cases(self, number: Value, values: Sequence[int]) -> Iterator[int]:
+        """Yields each value, for the code that runs if the number has it."""
+        labels, after = [self.label() for _ in values], self.label()
+        table = " ".join(f"{self.index(int(value))}, label %{label}" for value, label in zip(values, labels))
+        self.lines.append(f"switch {number}, label %{after} [{table}]")
+        for value, label in zip(values, labels):
+            self.place(label)
+            yield value
+            self.jump(after)
         self.place(after)
 
     @contextmanager
@@ -134,8 +187,35 @@ class Builder(Listing):
     def module(self, name: str, vector_bytes: int) -> str:
         # A spilt vector that straddles two pages is many times slower, and only in the processes where it happens to.
         aligned = f'alignstack({vector_bytes}) "stackrealign"' if vector_bytes > 16 else ""
-        header = f'define i64 @{name}(ptr %record, i64 %local) nounwind "no-builtins" {aligned} {{'
-        return "\n".join([header, *self._slots, *self.lines, "ret i64 0", "}", *self.declarations.values()])
+        attributes = f'nounwind "no-builtins" "no-jump-tables"="true" {aligned}'
+        header = f"define i64 @{name}(ptr %record, i64 %extra) {attributes} {{"
+        body = [*self._slots, *self._factor_lines(), *self._head.lines, *self.lines, "ret i64 0"]
+        return "\n".join([header, *body, "}", *self.declarations.values()])
+
+    def _factor_lines(self) -> Iterator[str]:
+        """LLVM must not see the numbers, or it would spread each over a register again."""
+        for type, numbers in self._factors.items():
+            for register, first in enumerate(range(0, len(numbers), type.lanes)):
+                vector = self.constant(type, [*numbers[first:], *[0] * type.lanes][: type.lanes])
+                yield f'%{type.suffix}.{register} = call {type} asm "", "={self.factor_register},0"({vector})'
+
+    def _size(self, size: int) -> Value:
+        if not isinstance(size, Dim):
+            return self._head.constant(I64, size)
+        if size not in self._sizes:
+            products = (math.prod(map(self._atom, atoms), start=self._size(n)) for atoms, n in size.terms.items())
+            self._sizes[size] = functools.reduce(operator.add, products)
+        return self._sizes[size]
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom not in self._sizes:
+            if isinstance(atom, Symbol):
+                place = [each.name for each in PARAMETERS].index(atom.name)  # a kernel may come from another process
+                self._sizes[atom] = (Pointer(self._head, I64, "%record") + (-1 - place)).load()
+            else:
+                function = {"floor": self.floor_divide, "min": Value.min, "max": Value.max}[atom.op]
+                self._sizes[atom] = function(*(self._size(from_terms(terms)) for terms in atom.arguments))
+        return self._sizes[atom]
 
     def _allocate(self, type: str) -> str:
         slot = f"%slot{len(self._slots)}"

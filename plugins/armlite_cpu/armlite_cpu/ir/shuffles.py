@@ -48,3 +48,18 @@ def load_columns(rows: Sequence[Pointer], count: int) -> list[Value]:
         return interleave([join([row.load(count) for row in rows[first::count]]) for first in range(count)], count)
     mixed = interleave([row.load(count) for row in rows], count)
     return [vector.part(at, len(rows)) for vector in mixed for at in range(0, count, len(rows))]
+
+
+def sum_each(vectors: Sequence[Value], run: int = 1) -> Value:
+    """Of as many vectors as lanes, lane `n` is the sum of the lanes of vector `n`.
+
+    That can go in two stages: for each `run` of the vectors, and then for those results.
+    """
+    lanes = vectors[0].type.lanes
+    while len(vectors) > 1:
+        # Of every two neighbouring runs of lanes, the first gets their sum in `a`, and the second their sum in `b`.
+        kept = [lane + (lanes if lane & run else 0) for lane in range(lanes)]
+        crossed = [index ^ run for index in kept]
+        vectors = [a.shuffle(kept, b) + a.shuffle(crossed, b) for a, b in zip(vectors[::2], vectors[1::2])]
+        run *= 2
+    return vectors[0]

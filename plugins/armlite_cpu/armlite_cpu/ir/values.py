@@ -4,30 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
+from armlite.sizes import Dim
 from armlite_cpu.ir.types import FLAG, I32, I64, Type
 
 
 class Listing:
     """The text of one function, as it grows."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "v") -> None:
+        self._prefix = prefix
         self.lines: list[str] = []
         self.declarations: dict[str, str] = {}
 
     def assign(self, instruction: str) -> str:
-        name = f"%v{len(self.lines)}"
+        name = f"%{self._prefix}{len(self.lines)}"
         self.lines.append(f"{name} = {instruction}")
         return name
 
     def emit(self, type: Type, instruction: str) -> Value:
         return Value(self, type, self.assign(instruction))
 
+    def size(self, size: Dim) -> Value:
+        """An open size, as an int64."""
+        raise NotImplementedError
+
     def constant(self, type: Type, number: float | Sequence[float]) -> Value:
         """A number in every lane, or one number for each."""
+        if isinstance(number, Dim):
+            return self.size(number).to(type.element).splat(type.lanes)
         if isinstance(number, Sequence):
             return Value(self, type, "<" + ", ".join(f"{type.element} {type.literal(n)}" for n in number) + ">")
         text = type.literal(number)
         return Value(self, type, text if type.lanes == 1 else f"splat ({type.element} {text})")
+
+    def factor(self, type: Type, number: float) -> Value:
+        """A constant that is only to be multiplied by."""
+        return self.constant(type, number)
 
     def call(self, name: str, result: Type | None, *arguments: Value | Pointer) -> Value:
         """Call an intrinsic. One that the target lacks aborts the process, so only targets may name their own."""
@@ -134,13 +146,15 @@ class Value:
 
     def mul_add(self, factor: Value | float, addend: Value | float) -> Value:
         """`self * factor + addend`, fused where the CPU can. Plain `*` and `+` are never fused."""
+        factor = factor if isinstance(factor, Value) else self.code.factor(self.type, factor)
         return self.intrinsic("fmuladd", factor, addend) if self.type.kind == "f" else self * factor + addend
 
-    def updated_by(self, instruction: str, register_class: str, other: Value) -> Value:
-        """The result of an instruction that changes this value in its register: `$0` in it, and `$2` is `other`."""
-        constraints = f"={register_class},0,{register_class}"
+    def updated_by(self, instruction: str, register_class: str, *others: Value) -> Value:
+        """The result of an instruction that changes this value in its register: `$0` in it; `others` are from `$2`."""
+        constraints = ",".join([f"={register_class},0", *[register_class] * len(others)])
+        operands = ", ".join(map(str, (self, *others)))
         return self.code.emit(
-            self.type, f'call {self.type} asm sideeffect "{instruction}", "{constraints}"({self}, {other})'
+            self.type, f'call {self.type} asm sideeffect "{instruction}", "{constraints}"({operands})'
         )
 
     def to(self, element: Type) -> Value:
@@ -196,6 +210,12 @@ class Value:
     def part(self, start: int, count: int) -> Value:
         return self.shuffle(range(start, start + count))
 
+    def any(self) -> Value:
+        """Whether any lane of these flags is set."""
+        if self.type.lanes == 1:
+            return self
+        return self.code.call(f"llvm.vector.reduce.or.{self.type.suffix}", FLAG, self)
+
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce the lanes, a power of two of them, to a scalar."""
         value = self
@@ -233,6 +253,9 @@ class Pointer:
         self.code, self.type, self._base, self._bytes = code, type, base, offset_bytes
 
     def __add__(self, count: int | Value) -> Pointer:
+        if isinstance(count, Dim):
+            offset = count.terms.get((), 0)
+            return self + self.code.size(Dim({k: n for k, n in count.terms.items() if k})) + offset
         if not isinstance(count, Value):  # kept apart, so that it ends up in the addressing mode
             return Pointer(self.code, self.type, self._base, self._bytes + int(count) * self.type.itemsize)
         moved = self.code.assign(f"getelementptr {self.type}, ptr {self._base}, {count.to(I64)}")
@@ -242,6 +265,10 @@ class Pointer:
         if not self._bytes:
             return f"ptr {self._base}"
         return "ptr " + self.code.assign(f"getelementptr i8, ptr {self._base}, i64 {self._bytes}")
+
+    @property
+    def address(self) -> Value:
+        return self.code.emit(I64, f"ptrtoint {self} to i64")
 
     def cast(self, element: Type) -> Pointer:
         return Pointer(self.code, element, self._base, self._bytes)
@@ -253,15 +280,20 @@ class Pointer:
     def broadcast(self, lanes: int) -> Value:
         return self.load().splat(lanes)
 
+    def read_by(self, instruction: str, register_class: str, lanes: int) -> Value:
+        """The vector that an instruction makes of the element here: `$0` in it is the result, and `$1` the address."""
+        type, element = self.type.times(lanes), str(self).replace("ptr", f"ptr elementtype({self.type})", 1)
+        return self.code.emit(type, f'call {type} asm sideeffect "{instruction}", "={register_class},*m"({element})')
+
     def store(self, value: Value | float, count: int | None = None) -> None:
         """Store the value, or only its first `count` lanes."""
         value = value if isinstance(value, Value) else self.code.constant(self.type, value)
         assert value.type.bits == self.type.bits, f"storing {value.type} through a pointer to {self.type}"
         self.code.lines.append(f"store {value if count is None else value.part(0, count)}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Ask for the line in the second-level cache. Any address is allowed."""
-        read, locality, data = (self.code.constant(I32, number) for number in (0, 2, 1))
+    def prefetch(self, first_level: bool = False) -> None:
+        """Ask for the line in the second-level cache, or the first. Any address is allowed."""
+        read, locality, data = (self.code.constant(I32, number) for number in (0, 2 + first_level, 1))
         self.code.call("llvm.prefetch.p0", None, self, read, locality, data)
 
     def where(self, flag: Value, otherwise: Pointer) -> Pointer:

@@ -1,4 +1,4 @@
-"""Every use of LLVM: asking about the host, turning IR into machine code, and mapping and unmapping that code.
+"""Every use of LLVM: asking about the host, turning IR into machine code, and linking where core cannot.
 
 An exception from a signal handler, as Ctrl-C raises, can make llvmlite free a pointer twice or keep its lock for ever.
 So handlers wait whenever it is in use, and each of its objects is closed before they run again.
@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from armlite import ArmliteError
+from armlite.native import HeldSignals
+from armlite.native import host as system
 from armlite_cpu.ir.builder import Builder
-from armlite_cpu.kernels.base import Kernel
-from armlite_cpu.native.signals import HeldSignals
+from armlite_cpu.ir.kernel import Kernel
 from armlite_cpu.targets.base import Target
 
 LOCK = threading.RLock()
@@ -39,6 +40,15 @@ class Host(NamedTuple):
 
 @functools.cache
 def host() -> Host:
+    """On Linux core knows it, so that LLVM need not be loaded when all the kernels are in the cache."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ArmliteError):
+            cpu = system.cpu(1)
+            return Host(system.name(), cpu.triple, cpu.features)
+    return _host_by_llvm()
+
+
+def _host_by_llvm() -> Host:
     with LOCK, HeldSignals():
         features: frozenset[str] = frozenset()
         with contextlib.suppress(RuntimeError):
@@ -117,7 +127,10 @@ def _machine(target: Target) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
     cpu = "x86-64" if target.cpu == "generic" and triple.startswith("x86_64") else target.cpu
-    settings = {"cpu": cpu, "features": target.features, "opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
+    features = target.features
+    if triple.startswith("aarch64") and "+dotprod" not in features:  # which a Cortex-A53 lacks
+        features = f"{features},+fix-cortex-a53-835769".lstrip(",")
+    settings = {"cpu": cpu, "features": features, "opt": 2, "reloc": "pic", "codemodel": "small", "jit": True}
     return binding.Target.from_triple(triple).create_target_machine(**settings)
 
 

@@ -2,84 +2,82 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
-from armlite import ArmliteError
 from armlite.backends import Array, Group, Layer, Subgraph, Task, Workload
+from armlite.native import SLICE_CYCLES, Binding, Executable, Header, NativeCode
+from armlite.sizes import Guards
+from armlite_cpu.lowering.context import Lowering
 from armlite_cpu.native import jit
 from armlite_cpu.native.arena import plan_buffers
-from armlite_cpu.native.pool import POOL
-from armlite_cpu.native.runner import FAILED, Entry, Header
-from armlite_cpu.native.table import Table
-from armlite_cpu.program import Step
-from armlite_cpu.targets.base import Target
-
-_CYCLES_BETWEEN_PAUSES = 100_000_000
-"""Python gets to see Ctrl-C about this often."""
+from armlite_cpu.native.assembler import assemble
+from armlite_cpu.scheduling.shares import Step
 
 
 class NativeWorkload(Workload):
-    def __init__(self, steps: Sequence[Step], subgraph: Subgraph, target: Target, threads: int, kept: object) -> None:
-        self._kept = kept
-        self.kernels = list({kernel: None for step in steps for chunk in step.chunks for kernel, _ in chunk.calls})
-        self._functions = jit.load([Entry(), *self.kernels], target)
-        self._threads = min(threads, max((len(step.chunks) for step in steps), default=1)) or 1
-        if self._threads > 1:
-            POOL.prepare(target)
-        ports = subgraph.inputs + subgraph.outputs
-        layout = plan_buffers(steps, {n for n, tensor in enumerate(ports) if tensor in subgraph.private}, self._threads)
-        self.scratch_bytes, self.housed = layout.size, {ports[port]: at for port, at in layout.housed.items()}
-        self._table = Table(steps, self._functions, layout, self._threads)
-        operations = [step.operation for step in steps]
-        self._errors = [f"layer {op.layers[0].name!r}: {op.error}" if op.error else None for op in operations]
-        self._is_brief = sum(op.cycles for op in operations) < _CYCLES_BETWEEN_PAUSES / 2 and not any(
-            op.error or op.jump for op in operations
-        )
+    def __init__(self, steps: Sequence[Step], subgraph: Subgraph, lowering: Lowering, most_threads: int) -> None:
+        """The program is tuned for the lowering's threads, and can run on any number up to `most_threads`."""
+        self._kept, self._target = lowering.kept, lowering.target
+        most_threads = most_threads if any(step.share for step in steps) else 1
+        self.threads = min(lowering.threads, most_threads)
+        tensors = subgraph.inputs + subgraph.outputs
+        private = {port for port, tensor in enumerate(tensors) if tensor in subgraph.private}
+        layout = plan_buffers(steps, lowering.ports, private, self.threads)
+        self.scratch_bytes = layout.size + self.threads * layout.thread_bytes
+        self.housed = {tensors[port]: at for port, at in layout.housed.items()}
+        self._kernels = jit.Names(self._target)
+        self.program, self._step_at = assemble(steps, layout, subgraph, most_threads, self._kernels)
+        self.checks_guards = subgraph.is_open
+        self._has_all_guards = partial(_is_unchanged, subgraph.guards, subgraph.guards.sizes)
         self.groups, self._group_of_step = _group(steps, subgraph.layers)
 
-    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Array) -> Task:
-        words = self._table.bind([*inputs, *outputs], scratch)
-        threads = self._threads
-        words[Header.POOL] = POOL.address
-        words[Header.BUDGET] = _CYCLES_BETWEEN_PAUSES
-        # With no declared argument types, ctypes has the least to do on each call.
-        function = ctypes.CFUNCTYPE(ctypes.c_int)(self._functions[Entry()].address)
-        function.keeps_alive = self, words, inputs, outputs, scratch  # type: ignore[attr-defined]
-        enter = partial(function, ctypes.byref(ctypes.c_int64.from_buffer(words.data)))
-        header = words.data
+    def load(self) -> None:
+        """Make it ready to be bound. Its target must be one that this process can run."""
+        functions = jit.load(self._kernels, self._target)
+        self._executable = Executable(self.program, functions, self.threads, self._has_all_guards)
 
-        def advance() -> int:
-            if threads > 1:
-                POOL.wake(threads)
-            outcome: int = enter()
-            if outcome == FAILED:
-                raise ArmliteError(self._errors[header[Header.POSITION]])
+    def save(self) -> NativeCode:
+        return NativeCode(self.program, jit.objects(self._kernels, self._target), self._target.needs)
+
+    def __getstate__(self) -> tuple[dict[str, Any], Mapping[str, bytes]]:
+        """For the cache of plans. Object code stands in for the kernels, whose modules then need no import."""
+        left_out = "_kept", "_kernels", "_target", "_executable"
+        return {name: value for name, value in vars(self).items() if name not in left_out}, self.save().objects
+
+    def __setstate__(self, state: tuple[dict[str, Any], Mapping[str, bytes]]) -> None:
+        own, objects = state
+        vars(self).update(own)
+        functions = jit.functions(objects, lambda missing: {symbol: objects[symbol] for symbol in missing})
+        self._executable = Executable(self.program, functions, self.threads, self._has_all_guards)
+
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], scratch: Array) -> Task:
+        binding = Binding(self._executable, [*inputs, *outputs], scratch)
+        return binding.task(partial(self._profile, binding))
+
+    def _profile(self, binding: Binding) -> list[float]:
+        seconds, header = [0.0] * len(self.groups), binding.header
+
+        def timed() -> int:
+            step, start = self._step_at[header[Header.POSITION]], time.perf_counter()
+            outcome = binding.advance()
+            seconds[self._group_of_step[step] if self._group_of_step else 0] += time.perf_counter() - start
             return outcome
 
-        def run() -> None:
-            header[Header.POSITION] = 0
-            while advance():
-                pass
+        header[Header.BUDGET] = 0
+        try:
+            binding.run(timed)
+        finally:
+            header[Header.BUDGET] = SLICE_CYCLES
+            binding.rewind()
+        return seconds
 
-        def profile() -> list[float]:
-            seconds = [0.0] * len(self.groups)
-            outcome = bool(self._group_of_step) and 1
-            header[Header.POSITION], header[Header.BUDGET] = 0, 0
-            try:
-                while outcome:
-                    group = self._group_of_step[header[Header.POSITION]]
-                    start = time.perf_counter()
-                    outcome = advance()
-                    seconds[group] += time.perf_counter() - start
-            finally:
-                header[Header.POSITION] = 0
-                header[Header.BUDGET] = _CYCLES_BETWEEN_PAUSES
-            return seconds
 
-        return Task(enter if self._is_brief and threads == 1 else run, profile)
+def _is_unchanged(guards: Guards, sizes: tuple[int, ...]) -> bool:
+    """Whether no later backend has added any."""
+    return guards.sizes is sizes
 
 
 def _group(steps: Sequence[Step], layers: Sequence[Layer]) -> tuple[list[Group], list[int]]:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
+from armlite.native import host
 from armlite_cpu.ir import half
 from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.functions import round_small
 from armlite_cpu.ir.types import F16, I32, U8, U16, Type
 from armlite_cpu.ir.values import Pointer, Value, join, vector
-from armlite_cpu.targets.dots import Dot, WideDot
+from armlite_cpu.targets.codes import CodeDot, QuadDot
+from armlite_cpu.targets.dots import Dot, FoldedDot, WideDot
 from armlite_cpu.targets.taps import IntegerMaxTaps, IntegerTaps, MaxTaps, Taps, maximum, minimum
 
 
@@ -31,22 +31,37 @@ class Target:
     lanes = 4
     """Of float32 or int32, in one vector."""
     registers = 16
+    lane_register: str | None = None
+    """LLVM's name for the vector registers, if a multiplication can take one of their lanes at no cost."""
+    has_half = False
+    """Whether float32 layers may compute in half precision, and keep their tensors in it."""
+    prefetches_tiles = False
+    """Whether it is known to pay that a product asks early for the lines of a large output."""
+    folds = False
+    """Whether large float32 products use `folded_dot`. It changes which kernels are asked for, but none's code."""
 
     @property
     def vector_bytes(self) -> int:
         return 4 * self.lanes
 
-    @property
+    @functools.cached_property
     def cache_bytes(self) -> int:
         """The size of one core's second-level cache."""
-        return _second_level_cache()
+        return host.cache_bytes()
 
     def float_dot(self) -> Dot:
         return Dot(self.lanes, self.registers)
 
     def layer_dot(self) -> Dot:
-        """For a float convolution or fully connected layer, whose inputs may be converted to a narrower type."""
+        """For a float product that may compute in half precision."""
         return self.float_dot()
+
+    def half_weight_dot(self) -> Dot:
+        """As `float_dot`, for weights that float16 holds exactly. They stay so if widening them is one instruction."""
+        return self.float_dot()
+
+    def folded_dot(self) -> FoldedDot:
+        return FoldedDot(self.lanes, self.registers)
 
     def wide_dot(self) -> Dot:
         """For 16-bit inputs and weights: the way that suits every integer layer."""
@@ -60,8 +75,16 @@ class Target:
         """For 8-bit inputs and weights from -64 to 64, if there is a quicker way for those."""
         return None
 
+    def code_dot(self) -> CodeDot:
+        """For 8-bit inputs and packed weights."""
+        return CodeDot(QuadDot(self.lanes, self.registers), rows=2)
+
     def float_taps(self) -> Taps:
         return Taps(self.lanes)
+
+    def layer_taps(self) -> Taps:
+        """For a float depthwise convolution that may compute in half precision."""
+        return self.float_taps()
 
     def byte_taps(self, source: Type, weights: np.ndarray, unrolled: bool, largest_sum: int) -> Taps:
         """For a depthwise convolution of 8-bit inputs, whose weights are given less their zero point."""
@@ -115,11 +138,3 @@ class Target:
 
     def pause(self, b: Builder) -> None:
         """Tell the core that it is in a spin loop."""
-
-
-@functools.cache
-def _second_level_cache() -> int:
-    with contextlib.suppress(OSError, ValueError):
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(max(int(size.strip().removesuffix("K")) << 10, 128 << 10), 2 << 20)
-    return 512 << 10

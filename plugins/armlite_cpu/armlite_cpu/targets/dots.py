@@ -56,6 +56,10 @@ class Dot:
         whole = np.dtype((np.void, self.group * weights.itemsize))  # NumPy moves a group faster as one item
         return np.ascontiguousarray(weights).view(whole).reshape(panels, columns, depth // self.group).swapaxes(1, 2)
 
+    def load_initial(self, initial: Pointer, rows: int, vectors: int) -> Tile:
+        """A tile in which every row has the sums at this address."""
+        return [[(initial + index * self.lanes).load(self.lanes) for index in range(vectors)]] * rows
+
     def start(self, initial: Tile) -> Tile:
         """The sums in the arrangement that `advance` works on; `finish` undoes it."""
         return initial
@@ -97,7 +101,34 @@ class Dot:
         return inputs.mul_add(weights, total)
 
 
-@dataclass(frozen=True)
+class FoldedDot(Dot):
+    """Three float32 products by two multiplications and two additions, for a core with adders beside its multipliers.
+
+    `(x0 + w1) * (x1 + w0)` is `x0 * w0 + x1 * w1`, plus `x0 * x1` and `w0 * w1`, whose sums are known for a whole row
+    and a whole column. That is Winograd's inner product. Only `gemm/folded_kernel.py` can use it.
+    """
+
+    name = "fma, folded"
+
+    def max_rows(self, vectors: int) -> int:
+        return min((self.registers - 2 * vectors - 4) // vectors, 14)
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        products, loads = rows * vectors, rows + vectors
+        return max(products / 3, loads / 2, 3) + loads / 16
+
+    def advance_thirds(self, sums: Tile, rows: Sequence[Pointer], weights: Pointer, third: int) -> Tile:
+        """Add the products of three inputs that lie `third` apart."""
+        width = len(sums[0]) * self.lanes
+        starts = range(0, width, self.lanes)
+        pairs = [[self.load_weights(weights + part * third * width + at) for part in (0, 1)] for at in starts]
+        folded = []
+        for row, totals in zip(rows, sums):
+            x0, x1 = self.load_inputs(row), self.load_inputs(row + third)
+            folded.append([self.multiply(total, x0 + w1, x1 + w0) for total, (w0, w1) in zip(totals, pairs)])
+        return self.advance(folded, [row + 2 * third for row in rows], weights + 2 * third * width, 1)
+
+
 class WideDot(Dot):
     """Pairs of 16-bit integers in plain IR. 16 bits hold any 8-bit value less its zero point."""
 

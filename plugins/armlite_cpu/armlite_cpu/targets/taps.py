@@ -38,6 +38,9 @@ class Taps:
         """What `advance` takes off each stored input before it multiplies."""
         return 0
 
+    def load_initial(self, initial: Pointer, pixels: int) -> list[Value]:
+        return self.start(initial.load(self.lanes), pixels)
+
     def start(self, initial: Value, pixels: int) -> list[Value]:
         """The sums in the arrangement that `advance` works on; `finish` undoes it."""
         return [initial] * pixels
@@ -71,7 +74,6 @@ class Taps:
         return inputs.mul_add(weights, total)
 
 
-@dataclass(frozen=True)
 class IntegerTaps(Taps):
     """Weighted sums in int32, for those that float32 cannot hold."""
 
@@ -80,7 +82,6 @@ class IntegerTaps(Taps):
     sums = I32
 
 
-@dataclass(frozen=True)
 class SumTaps(Taps):
     name = "sum"
 
@@ -91,12 +92,10 @@ class SumTaps(Taps):
         return total + inputs
 
 
-@dataclass(frozen=True)
 class IntegerSumTaps(SumTaps):
     sums = I32
 
 
-@dataclass(frozen=True)
 class MaxTaps(SumTaps):
     name = "max"
 
@@ -104,7 +103,6 @@ class MaxTaps(SumTaps):
         return maximum(total, inputs)
 
 
-@dataclass(frozen=True)
 class IntegerMaxTaps(MaxTaps):
     sums = I32
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,8 @@ from armlite_cpu.ir.builder import Builder
 from armlite_cpu.ir.types import F16, F32, I8, I16, I32, U8, Type
 from armlite_cpu.ir.values import Pointer, Value
 from armlite_cpu.targets.base import Target
-from armlite_cpu.targets.dots import Dot, WideDot
+from armlite_cpu.targets.codes import CodeDot, Step
+from armlite_cpu.targets.dots import Dot, FoldedDot, Tile, WideDot
 from armlite_cpu.targets.taps import Pixels, Taps
 
 
@@ -23,29 +25,54 @@ def _by_width(lanes: int, name: str) -> str:
     return f"llvm.x86.avx2.{name}" if lanes == 8 else f"llvm.x86.avx512.{name}.512"
 
 
-@dataclass(frozen=True)
+def _byte_pairs(unsigned: Value, signed: Value) -> Value:
+    lanes = signed.type.lanes // 4
+    name = _by_width(lanes, "pmadd.ub.sw" if lanes == 8 else "pmaddubs.w")
+    return signed.code.call(name, I16.times(2 * lanes), unsigned, signed)
+
+
+def _word_pairs(a: Value, b: Value) -> Value:
+    lanes = a.type.lanes // 2
+    return a.code.call(_by_width(lanes, "pmadd.wd" if lanes == 8 else "pmaddw.d"), I32.times(lanes), a, b)
+
+
+class HalfWeightDot(Dot):
+    name = "fma, float16 weights"
+    weight = F16
+
+    def load_weights(self, weights: Pointer) -> Value:
+        return super().load_weights(weights).to(F32)
+
+
+class ZenFoldedDot(FoldedDot):
+    def load_inputs(self, row: Pointer) -> Value:
+        """`vbroadcastss`, which LLVM would choose, takes a turn on the arithmetic units."""
+        return row.read_by("vpbroadcastd $1, $0", "v", self.lanes)
+
+    def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
+        # Left free, LLVM puts off the multiplications until their operands no longer fit the registers.
+        return total.updated_by("vfmadd231ps $2, $3, $0", "v", inputs, weights)
+
+
 class PairDot(WideDot):
     """`vpmaddubsw` would take bytes as they are, but it saturates."""
 
     name = "vpmaddwd"
 
     def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
-        name = _by_width(self.lanes, "pmadd.wd" if self.lanes == 8 else "pmaddw.d")
         # Left free, LLVM regroups the additions of an unrolled loop until they no longer fit the registers.
-        return total.updated_by("vpaddd $2, $0, $0", "v", total.code.call(name, total.type, inputs, weights.to(I16)))
+        return total.updated_by("vpaddd $2, $0, $0", "v", _word_pairs(inputs, weights.to(I16)))
 
     def cycles(self, rows: int, vectors: int) -> float:
         return max(rows * vectors * 0.6, (rows + vectors) / 2) + (rows + vectors) / 8
 
 
-@dataclass(frozen=True)
 class ThinPairDot(PairDot):
     """With few rows the weights' size decides the time, so they stay bytes until they are loaded."""
 
     weight = I8
 
 
-@dataclass(frozen=True)
 class SmallWeightDot(Dot):
     """Two products of a byte and a weight from -64 to 64 cannot saturate 16 bits."""
 
@@ -57,15 +84,42 @@ class SmallWeightDot(Dot):
     temporaries = 3
 
     def multiply(self, total: Value, inputs: Value, weights: Value) -> Value:
-        name = _by_width(self.lanes, "pmadd.ub.sw" if self.lanes == 8 else "pmaddubs.w")
-        pairs = total.code.call(name, I16.times(2 * self.lanes), inputs, weights)
+        pairs = _byte_pairs(inputs, weights)
         return PairDot(self.lanes, self.registers).multiply(total, pairs, pairs.like(1))
 
     def cycles(self, rows: int, vectors: int) -> float:
         return rows * vectors + (rows + vectors) / 8
 
 
-@dataclass(frozen=True)
+class NibbleDot(CodeDot):
+    """Sixteen products of a byte and a nibble fit 16 bits, so sums are widened only once.
+
+    Codes of 8 bits take the steps twice: for their low nibbles, and then for their high ones.
+    """
+
+    def steps(self, codes: Pointer, bits: int, count: int, rows: int) -> Iterator[Step]:
+        for shift in range(0, bits, 4):
+            for step in super().steps(codes, bits, count, rows):
+                yield [self.field(vector, shift, 4) for vector in step] if bits == 8 else step
+
+    def step_count(self, bits: int, count: int) -> int:
+        return count // (2 if bits == 8 else 4)
+
+    def advance(self, sums: Tile, rows: Sequence[Pointer], steps: Iterable[Step], bits: int, count: int) -> Tile:
+        steps = iter(steps)
+        for shift in range(0, bits, 4):
+            halves: Tile = [[] for _ in rows]
+            for index, columns in enumerate(itertools.islice(steps, count // 4)):
+                for y, row in enumerate(rows):
+                    inputs = self.quad(row, index)
+                    pairs = (_byte_pairs(column, inputs) for column in columns)
+                    halves[y] = [a.updated_by("vpaddw $2, $0, $0", "v", b) for a, b in zip(halves[y], pairs)] or [
+                        *pairs
+                    ]
+            sums = [[a + _word_pairs(b, b.like(1 << shift)) for a, b in zip(*own)] for own in zip(sums, halves)]
+        return sums
+
+
 class VnniPairDot(WideDot):
     name = "vpdpwssd"
     temporaries = 1
@@ -74,7 +128,6 @@ class VnniPairDot(WideDot):
         return total.code.call(f"llvm.x86.avx512.vpdpwssd.{self.lanes * 32}", total.type, total, inputs, weights)
 
 
-@dataclass(frozen=True)
 class VnniDot(Dot):
     name = "vpdpbusd"
     source = U8
@@ -139,6 +192,10 @@ class Avx2(Target):
     needs: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
     lanes = 8
     lookup_lanes = 32
+    prefetches_tiles = True
+
+    def half_weight_dot(self) -> Dot:
+        return HalfWeightDot(self.lanes, self.registers)
 
     def wide_dot(self) -> Dot:
         return PairDot(self.lanes, self.registers)
@@ -148,6 +205,9 @@ class Avx2(Target):
 
     def small_weight_dot(self) -> Dot | None:
         return SmallWeightDot(self.lanes, self.registers)
+
+    def code_dot(self) -> CodeDot:
+        return NibbleDot(SmallWeightDot(self.lanes, self.registers))
 
     def narrow(self, steps: Sequence[Value], zero_point: Pointer, output: Type) -> Value:
         code, lanes = zero_point.code, self.lanes
@@ -194,6 +254,9 @@ class Avx512(Avx2):
     lookup_lanes = 64
     registers = 32
 
+    def folded_dot(self) -> FoldedDot:
+        return ZenFoldedDot(self.lanes, self.registers)
+
     def _round(self, steps: Value) -> Value:
         code, result = steps.code, I32.times(16)
         every_lane, current_rounding = code.constant(I16, -1), code.constant(I32, 4)
@@ -210,6 +273,9 @@ class _Vnni(Avx2):
 
     def small_weight_dot(self) -> Dot | None:
         return None
+
+    def code_dot(self) -> CodeDot:
+        return CodeDot(self.byte_dot(2, True))
 
     def byte_taps(self, source: Type, weights: Array, unrolled: bool, largest_sum: int) -> Taps:
         if not unrolled or len(weights) not in (3, 4) or weights.max() > 254:

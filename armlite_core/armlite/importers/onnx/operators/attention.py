@@ -1,131 +1,110 @@
-"""The attention operators that ONNX Runtime's optimisers write for encoders. ONNX's own is inlined as a function."""
+"""ONNX's own Attention."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
 from armlite import layers
+from armlite.decompositions.attention import spell_out
 from armlite.errors import require
+from armlite.frozen.fields import Within
 from armlite.importers.onnx.builder import Builder, known
-from armlite.importers.onnx.dtypes import Unsupported
-from armlite.importers.onnx.registry import Count, Flag, Group, Ints, operator
-from armlite.layers.checks import require_rank
+from armlite.importers.onnx.operators.rotary import split_heads
+from armlite.importers.onnx.registry import Count, Flag, operator
+from armlite.layers.attention import FAR
+from armlite.layers.checks import require_indices
+from armlite.sizes import agree
 from armlite.tensor import Tensor
 
 Optional = Tensor | None
+WindowSize = Annotated[int, Within(ge=-1)]
+
+_SHORT_MASKS_SINCE = 24
 
 
-@dataclass(frozen=True, kw_only=True)
-class Heads(Group):
-    num_heads: Count = 0
-    scale: float = 0.0
-    mask_filter_value: float = -10000.0
-    unidirectional: Flag = 0
-    do_rotary: Literal[0] = 0
-    past_present_share_buffer: Literal[0] = 0
-    rotary_embedding_dim: Literal[0] = 0
-
-
-@operator("com.microsoft.Attention")
+@operator("Attention", gives=(0, 0, 2, 0))
 def attention(
-    b: Builder,
-    x: Tensor,
-    weights: Tensor,
-    bias: Optional = None,
-    mask: Optional = None,
-    past: Optional = None,
-    score_bias: Optional = None,
-    *,
-    qkv_hidden_sizes: Ints = (),
-    heads: Heads,
-) -> Tensor:
-    _refuse_cache(b, past)
-    matrices = b.split(weights, qkv_hidden_sizes or 3, 1)
-    offsets = b.split(bias, qkv_hidden_sizes or 3, 0) if bias else [None] * 3
-    projected = [b.add(b.onnx("MatMul", x, matrix), offset) for matrix, offset in zip(matrices, offsets)]
-    return _attend(b, projected, mask, score_bias, heads)
-
-
-@operator("com.microsoft.QAttention", gives=(2,))
-def quantised_attention(
-    b: Builder,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor,
-    x_scale: Tensor,
-    weight_scale: Tensor,
-    mask: Optional = None,
-    x_zero: Optional = None,
-    weight_zero: Optional = None,
-    past: Optional = None,
-    *,
-    heads: Heads,
-) -> Tensor:
-    _refuse_cache(b, past)
-    packed = b.onnx("com.microsoft.MatMulIntegerToFloat", x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _attend(b, b.split(packed, 3, -1), mask, None, heads)
-
-
-@operator("com.microsoft.MultiHeadAttention")
-def multi_head_attention(
     b: Builder,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Optional = None,
     mask: Optional = None,
-    score_bias: Optional = None,
     past_key: Optional = None,
     past_value: Optional = None,
+    lengths: Optional = None,
     *,
-    heads: Heads,
-) -> Tensor:
-    _refuse_cache(b, past_key or past_value)
-    parts = [query, key, value]
-    if any(part.info.rank != 3 for part in parts):
-        raise Unsupported("inputs that are already split into heads")
-    if bias:
-        parts = list(map(b.add, parts, b.split(bias, [known(part.shape[2]) for part in parts], 0)))
-    return _attend(b, parts, mask, score_bias, heads)
+    q_num_heads: Count = 0,
+    kv_num_heads: Count = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    is_causal: Flag = 0,
+    left_window_size: WindowSize = -1,
+    right_window_size: WindowSize = -1,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    softmax_precision: Literal[1, 10, 11, 16] = 1,  # the softmax is taken in float32 or better
+) -> Sequence[Tensor]:
+    rank = query.info.rank
+    require(rank in (3, 4) and key.info.rank == value.info.rank == rank, "Q, K and V must all have rank 3 or rank 4")
+    require(rank == 4 or (q_num_heads and kv_num_heads), "inputs of rank 3 need q_num_heads and kv_num_heads")
+    require(bool(past_key) == bool(past_value), "past_key and past_value go together")
+    require(not (past_key and lengths), "nonpad_kv_seqlen cannot be combined with a past")
+    b.expect((*query.shape[:-1], value.shape[3] if rank == 4 else None), *[(None,) * 4] * 3)
+    heads, key_heads = (known(query.shape[1]), known(key.shape[1])) if rank == 4 else (q_num_heads, kv_num_heads)
+    size = known(query.shape[-1]) // (heads if rank == 3 else 1)
+    queries, new_keys = known(query.shape[-2]), known(key.shape[-2])
+    if past_key or b.outputs > 1:
+        key, value = cached(b, past_key, key, key_heads), cached(b, past_value, value, key_heads)
+    keys = known(key.shape[-2])
+    before, after = (None if side < 0 else side for side in (left_window_size, right_window_size))
+    require(size > 0, "the heads are empty")
+    op = layers.Attention(
+        heads=heads,
+        key_heads=key_heads,
+        scale=1 / math.sqrt(size) if scale is None else scale,
+        soft_cap=softcap if softcap > 0 else None,
+        causal=bool(is_causal),
+        window=(before, after),
+        align="end" if past_key or lengths else "start",
+    )
+    inputs = [query, key, b.cast(value, query.dtype), *([_mask(b, mask, query, keys)] if mask else [])]
+    if past_key and op.reach != (FAR, FAR) and new_keys != queries:  # the queries follow the past, but not to the end
+        inputs.append(_in_reach(b, op, keys - new_keys, queries, keys))
+        op = op.replace(causal=False, window=(None, None))
+    if lengths:
+        require_indices(lengths.info, "nonpad_kv_seqlen")
+        inputs.append(b.cast(b.binary("maximum", b.binary("minimum", lengths, FAR), 0), np.int32))
+    if len(inputs) > 3 or left_window_size >= 0:  # only then can a query be left without keys
+        op = op.replace(guard="hidden")
+    if b.outputs < 4:
+        return b.apply(op, *inputs), key, value
+    op.infer([tensor.info.with_shape([known(size) for size in tensor.shape]) for tensor in inputs])
+    steps = spell_out(b.graph, op, inputs)
+    return steps.output, key, value, steps[qk_matmul_output_mode]
 
 
-def _refuse_cache(b: Builder, past: Optional) -> None:
-    if past or b.outputs > 1:
-        raise Unsupported("a cache of past keys and values; use the model as it was before ONNX Runtime optimised it")
+def cached(b: Builder, past: Optional, new: Tensor, heads: int) -> Tensor:
+    """The past and the new tokens, heads first."""
+    if new.info.rank == 3:
+        new = b.transpose(split_heads(b, new, heads), (0, 2, 1, 3))
+    return b.concat([past, new], 2) if past else new
 
 
-def _attend(b: Builder, parts: Sequence[Tensor], mask: Optional, score_bias: Optional, heads: Heads) -> Tensor:
-    query, key, value = parts
-    require_rank(query.info, 3)
-    require(heads.num_heads, "num_heads is missing")
-    b.expect((*query.shape[:2], value.shape[2]))
-    allowed = mask and _allowed(b, mask, key)
-    if heads.unidirectional:
-        causal = b.unsqueeze(
-            b.binary("less_equal", b.move_axis(b.positions(key, 1), 0, 1), b.positions(query, 1)), 0, 1
-        )
-        allowed = b.binary("and", allowed, causal) if allowed else causal
-    if allowed:
-        score_bias = b.add(b.select(allowed, b.constant(0, query.dtype), heads.mask_filter_value), score_bias)
-    scale = heads.scale or 1 / math.sqrt(known(query.shape[2]) // heads.num_heads)
-    return b.apply(layers.Attention(heads=heads.num_heads, scale=scale), query, key, value, score_bias)
+def _mask(b: Builder, mask: Tensor, query: Tensor, keys: int) -> Tensor:
+    """With rank 4. Keys past the end of a short mask are hidden."""
+    require(mask.info.rank <= 4, f"the mask cannot be {mask.info}")
+    covered = known(mask.shape[-1]) if mask.info.rank else keys
+    mask = b.unsqueeze(mask if mask.dtype == bool else b.cast(mask, query.dtype), *range(4 - mask.info.rank))
+    if covered >= keys or (b.opset < _SHORT_MASKS_SINCE and agree(covered, 1)):
+        return mask
+    pads = ((0, 0), (0, 0), (0, 0), (0, keys - covered))
+    return b.apply(layers.Pad(pads=pads, value=0 if mask.dtype == bool else -math.inf), mask)
 
 
-def _allowed(b: Builder, mask: Tensor, key: Tensor) -> Tensor:
-    """Which keys each query may see, with rank 4. The mask has flags, or else ends and perhaps starts."""
-    if mask.info.rank in (2, 3):
-        return b.unsqueeze(b.binary("greater", mask, 0), *range(1, 5 - mask.info.rank))
-    batch = known(key.shape[0])
-    if mask.info.sizes not in ((batch,), (2 * batch,)):
-        raise Unsupported(f"a mask of {mask.info}")
-    bounds = b.along(b.cast(mask, np.int64), 0, 4)
-    positions = b.count_to(known(key.shape[1]))
-    allowed = b.binary("less", positions, b.slice(bounds, 0, 0, batch))
-    if mask.shape != (batch,):
-        allowed = b.binary("and", allowed, b.binary("greater_equal", positions, b.slice(bounds, 0, batch, None)))
-    return allowed
+def _in_reach(b: Builder, op: layers.Attention, first_position: int, queries: int, keys: int) -> Tensor:
+    ahead = b.sub(b.along(b.count_to(keys), 3, 4), b.along(b.add(b.count_to(queries), first_position), 2, 4))
+    near = b.binary("and", b.binary("greater_equal", ahead, -op.reach[0]), b.binary("less_equal", ahead, op.reach[1]))
+    return b.unsqueeze(near, 0, 1)

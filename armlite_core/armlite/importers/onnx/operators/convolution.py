@@ -13,6 +13,8 @@ from armlite.importers.onnx.dtypes import Unsupported
 from armlite.importers.onnx.operators.weights import arranged
 from armlite.importers.onnx.registry import Count, Group, Ints, operator
 from armlite.layers.checks import require_rank
+from armlite.layers.window import reach
+from armlite.sizes import agree
 from armlite.tensor import Tensor, TensorInfo
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -43,7 +45,7 @@ class Sliding(Group):
 
     def check_kernel(self, x: Tensor, weights: Tensor) -> None:
         require_rank(weights.info, x.info.rank, "the weights")
-        fits = all(size in (None, stated) for size, stated in zip(weights.shape[2:], self.kernel_shape))
+        fits = all(agree(known(size), stated) for size, stated in zip(weights.shape[2:], self.kernel_shape))
         require(fits, f"kernel_shape is {self.kernel_shape}, but the weights are {weights.info}")
 
 
@@ -72,6 +74,7 @@ def convolve(
 ) -> Tensor:
     """A convolution in any number format, from channels first to channels first."""
     fields, rank = window.fields(x), x.info.rank
+    b.expect((x.shape[0], *weights.shape[:1], *[None] * (rank - 2)))
     window.check_kernel(x, weights)
     kernel = lifted(range(2, rank), None)
     layer: layers.Descriptor
@@ -104,12 +107,16 @@ def conv_transpose(
     window: Sliding,
 ) -> Tensor:
     fields, rank = window.fields(x), x.info.rank
-    window.check_kernel(x, weights)
+    require_rank(weights.info, rank, "the weights")
     b.expect((x.shape[0], weights.shape[1] and weights.shape[1] * group, *[None] * (rank - 2)))
+    window.check_kernel(x, weights)
     require(len(output_padding) in (0, rank - 2), f"output_padding needs {rank - 2} entries")
     if output_shape:
+        require(len(output_shape) in (rank - 2, rank), f"output_shape needs {rank - 2} entries")
         pads, output_padding = _pads_for(x, weights, window, output_padding, output_shape[2 - rank :])
         fields["padding"] = lifted(pads, (0, 0))
+    elif window.auto_pad.startswith("SAME"):
+        fields["padding"] = lifted(_same_pads(weights, window, output_padding), (0, 0))
     if group == 1:
         filters = arranged(b, weights, (1, *lifted(range(2, rank), None), 0))
     else:
@@ -128,8 +135,22 @@ def _pads_for(
     ones, pads, extras = (1,) * len(wanted), [], []
     settings = (window.strides or ones, window.dilations or ones, extra or (0,) * len(wanted), wanted)
     for size, kernel, stride, dilation, more, target in zip(x.shape[2:], weights.shape[2:], *settings, strict=True):
-        surplus = (known(size) - 1) * stride + (known(kernel) - 1) * dilation + 1 + more - target
-        half, rest = max(surplus, 0) // 2, -(-max(surplus, 0) // 2)
-        pads.append((half, rest) if window.auto_pad == "SAME_UPPER" else (rest, half))
+        surplus = reach(known(kernel), dilation, known(size), stride) + more - target
+        pads.append(_halves(surplus, window))
         extras.append(more + max(-surplus, 0))
     return pads, tuple(extras)
+
+
+def _same_pads(weights: Tensor, window: Sliding, extra: Ints) -> list[tuple[int, int]]:
+    """A kernel that reaches less far than the stride leaves the output short, as in ONNX's own shape inference."""
+    ones = (1,) * (weights.info.rank - 2)
+    settings = (window.strides or ones, window.dilations or ones, extra or (0,) * len(ones))
+    return [
+        _halves(reach(known(kernel), dilation) + more - stride, window)
+        for kernel, stride, dilation, more in zip(weights.shape[2:], *settings, strict=True)
+    ]
+
+
+def _halves(surplus: int, window: Sliding) -> tuple[int, int]:
+    half, rest = max(surplus, 0) // 2, -(-max(surplus, 0) // 2)
+    return (half, rest) if window.auto_pad == "SAME_UPPER" else (rest, half)

@@ -12,6 +12,7 @@ from armlite.errors import require
 from armlite.importers.onnx.builder import Builder, unknown
 from armlite.importers.onnx.registry import operator
 from armlite.layers.checks import broadcast
+from armlite.sizes import Dim, agree
 from armlite.tensor import Tensor
 
 Term = tuple[Tensor, str]
@@ -66,8 +67,12 @@ def _diagonal(b: Builder, term: Term) -> Term:
             others = [axis for axis in range(len(names)) if axis not in pair]
             tensor = b.transpose(tensor, (*others, *pair))
             *leading, rows, columns = tensor.info.sizes
-            require(rows == columns, f"the axes labelled {name!r} differ in size")
-            tensor = b.slice(b.reshape(tensor, (*leading, rows * rows)), -1, None, None, rows + 1)
+            require(agree(rows, columns), f"the axes labelled {name!r} differ in size")
+            tensor = b.reshape(tensor, (*leading, rows * rows))
+            if isinstance(rows, Dim):  # the step of a slice cannot be open
+                tensor = b.gather(tensor, b.steps(rows, rows + 1, 0, 0, 1), -1)
+            else:
+                tensor = b.slice(tensor, -1, None, None, rows + 1)
             names = "".join(names[axis] for axis in others) + name
     return tensor, names
 

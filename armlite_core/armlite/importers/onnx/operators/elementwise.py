@@ -162,7 +162,7 @@ def swish(b: Builder, x: Tensor, *, alpha: float | None = None) -> Tensor:
     return b.unary("silu", x) if slope == 1 else b.mul(x, b.unary("logistic", b.mul(x, slope)))
 
 
-@operator("Identity", "OptionalGetElement")
+@operator("Identity", "OptionalGetElement", as_given=True)
 def identity(b: Builder, x: Tensor) -> Tensor:
     return x
 
@@ -189,12 +189,12 @@ def _target(_: Sequence[Tensor | None], attributes: Mapping[str, Any]) -> Type:
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused as types.
 @operator("Cast", gives=(_target,))
 def cast(b: Builder, x: Tensor, *, to: int, saturate: Flag = 1, round_mode: Rounding = "up") -> Tensor:
-    return b.cast(x, numpy_type(to))
+    return b.convert(x, numpy_type(to))
 
 
 @operator("CastLike", gives=(1,))
 def cast_like(b: Builder, x: Tensor, like: Tensor, *, saturate: Flag = 1, round_mode: Rounding = "up") -> Tensor:
-    return b.cast(x, like.dtype)
+    return b.convert(x, like.dtype)
 
 
 @operator("BitCast", gives=(_target,))

@@ -9,7 +9,7 @@ import numpy as np
 
 from armlite import layers
 from armlite.errors import require
-from armlite.importers.onnx.builder import Builder, integer, integers, known, number, unknown
+from armlite.importers.onnx.builder import Builder, integers, known, number, one_size, unknown
 from armlite.importers.onnx.operators.shapes import entries
 from armlite.importers.onnx.registry import Flag, operator
 from armlite.layers.checks import axis_index, require_rank
@@ -97,7 +97,8 @@ def reverse_sequence(b: Builder, x: Tensor, lengths: Tensor, *, batch_axis: Flag
 def one_hot(b: Builder, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     b.expect(unknown(indices.info.rank + 1))
     require(values.info.admits((2,)), f"the values must be a pair, not {values.info}")
-    count, indices = int(number(depth)), b.cast(indices, np.int64)
+    require(depth.value is None or np.isfinite(number(depth)), f"the depth cannot be {depth.value}")
+    count, indices = b.size_in(b.cast(depth, np.int64)), b.cast(indices, np.int64)
     if b.opset >= 11:
         indices = b.select(b.binary("less", indices, 0), b.add(indices, count), indices)
     return b.apply(layers.OneHot(depth=count, axis=axis), indices, b.gather(values, 1), b.gather(values, 0))
@@ -120,7 +121,7 @@ def top_k(b: Builder, x: Tensor, k: Tensor, *, axis: int = -1, largest: Flag = 1
     """Without `sorted` any order will do, the sorted one included."""
     axis = axis_index(axis, x.info.rank)
     b.expect(*[(*x.shape[:axis], None, *x.shape[axis + 1 :])] * 2)
-    return b.graph.apply_all(layers.TopK(k=integer(k), axis=axis, largest=bool(largest)), x)
+    return b.graph.apply_all(layers.TopK(k=one_size(k), axis=axis, largest=bool(largest)), x)
 
 
 @operator("Unique", gives=(0, "int64"))

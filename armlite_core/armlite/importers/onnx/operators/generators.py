@@ -9,9 +9,9 @@ import numpy as np
 
 from armlite import layers
 from armlite.importers.onnx.builder import Builder
-from armlite.importers.onnx.dtypes import Type, numpy_type
+from armlite.importers.onnx.dtypes import Type, numpy_type, type_code
 from armlite.importers.onnx.registry import Flag, Ints, operator
-from armlite.layers.checks import require_rank
+from armlite.layers.checks import require_alike, require_rank
 from armlite.tensor import Tensor
 
 
@@ -23,7 +23,10 @@ def _stated_type(inputs: Sequence[Tensor | None], attributes: Mapping[str, Any])
 # Range counts in float64, which satisfies any `stash_type`.
 @operator("Range")
 def range_(b: Builder, start: Tensor, limit: Tensor, step: Tensor, *, stash_type: int = 1) -> Tensor:
-    return b.apply(layers.Range(), start, limit, step)
+    require_alike(start.info, limit.info, step.info)
+    # The length is found in float64, in which the float32 0.3 is a little more than three times the float32 0.1.
+    wide = np.float64 if start.dtype.kind == "f" else start.dtype
+    return b.cast(b.apply(layers.Range(), *(b.cast(each, wide) for each in (start, limit, step))), start.dtype)
 
 
 def _diagonals(b: Builder, x: Tensor) -> Tensor:
@@ -43,23 +46,34 @@ def triangle(b: Builder, x: Tensor, k: Tensor | None = None, *, upper: Flag = 1)
     return b.select(kept, x, 0)
 
 
-def _noise(b: Builder, op: Any, like: Tensor, dtype: int, seed: float | None) -> Tensor:
+def _noise(
+    b: Builder, op: Any, like: Tensor, dtype: Type, seed: float | None, scale: float = 1, shift: float = 0
+) -> Tensor:
+    """A seeded layer must not wait as a `Deferred` one, in which its draws could not be numbered."""
     bits = None if seed is None else int(np.float32(seed).view(np.uint32))
-    return b.apply(layers.Random(op=op, dtype=_stated_type([like], {"dtype": dtype}), seed=bits), like)
+    noise = b.apply(layers.Random(op=op, dtype=dtype, seed=bits), like)
+    scaled = noise if scale == 1 else b.onnx("Mul", noise, b.constant(scale, dtype))
+    return b.onnx("Add", scaled, b.constant(shift, dtype)) if shift else scaled
 
 
-@operator("RandomNormalLike", gives=(_stated_type,))
+@operator("RandomNormalLike", gives=(_stated_type,), as_given=True)
 def normal_like(
     b: Builder, x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    return b.add(b.mul(_noise(b, "normal", x, dtype, seed), scale), mean or None)
+    return _noise(b, "normal", x, _stated_type([x], {"dtype": dtype}), seed, scale, mean)
 
 
-@operator("RandomUniformLike", gives=(_stated_type,))
+@operator("RandomUniformLike", gives=(_stated_type,), as_given=True)
 def uniform_like(
     b: Builder, x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
-    return b.add(b.mul(_noise(b, "uniform", x, dtype, seed), high - low), low or None)
+    return _noise(b, "uniform", x, _stated_type([x], {"dtype": dtype}), seed, high - low, low)
+
+
+@operator("Bernoulli", gives=(_stated_type,), as_given=True)
+def bernoulli(b: Builder, chance: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
+    hits = b.onnx("Less", _noise(b, "uniform", chance, chance.dtype, seed), chance)
+    return b.onnx("Cast", hits, to=dtype or type_code(chance.dtype))
 
 
 @operator("RandomNormal")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from armlite import layers
 from armlite.errors import require
-from armlite.importers.onnx.builder import Builder, integer, integers, known, number, unknown
+from armlite.importers.onnx.builder import Builder, counted, integers, known, number, sizes_in, unknown
 from armlite.importers.onnx.registry import Count, Ints, operator
 from armlite.layers.checks import axis_index, require_rank
+from armlite.sizes import at_least, greatest, least
 from armlite.tensor import Shape, Tensor
 
 Cut = tuple[int | None, int | None, int]
@@ -43,31 +43,15 @@ def split(
     axis, count = axis_index(axis, x.info.rank), b.outputs
     b.expect(*[_loosened(x, [axis])] * count)
     if split and split.shape != (0,):
-        require(min(sizes := integers(split)) >= 0, f"the sizes {sizes} must not be negative")
+        sizes = sizes_in(split)
+        require(all(at_least(size, 0) for size in sizes), f"the sizes {sizes} must not be negative")
         return b.split(x, sizes, axis)
     if num_outputs is None:
         return b.split(x, count, axis)
     require(num_outputs == count, f"num_outputs is {num_outputs}, but there are {count} outputs")
     total = known(x.shape[axis])
     each = -(-total // count)
-    return b.split(x, [max(min(each, total - index * each), 0) for index in range(count)], axis)
-
-
-@operator("armlite.Piece", gives=(1,))
-def piece(
-    b: Builder, position: Tensor, x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensor:
-    """SequenceAt of SplitToSequence."""
-    axis = axis_index(axis, x.info.rank)
-    if not split:
-        return b.gather(x, b.reshape(position, (1,) if keepdims else ()), axis)
-    b.expect(_loosened(x, [axis]))
-    total = known(x.shape[axis])
-    sizes = integers(split)
-    index = integer(position)
-    require(min(sizes) >= 0 and (not split.shape or sum(sizes) == total), f"cannot split {total} into {sizes}")
-    start = [0, *itertools.accumulate(sizes[:-1])][index] if split.shape else range(0, total, sizes[0])[index]
-    return b.slice(x, axis, start, start + sizes[index if split.shape else 0])
+    return b.split(x, [greatest(least(each, total - index * each), 0) for index in range(count)], axis)
 
 
 @operator("Slice", moved=("starts", "ends", "axes"))
@@ -77,11 +61,14 @@ def slice_(
     b.expect(unknown(x.info.rank))
     chosen = _chosen(x, axes, starts.info.size)
     b.expect(_loosened(x, chosen))
-    strides = integers(steps) if steps else [1] * len(chosen)
+    strides = list(map(int, counted(steps, len(chosen), "steps"))) if steps else [1] * len(chosen)
     cuts: list[Cut] = [(None, None, 1)] * x.info.rank
-    for axis, start, end, step in zip(chosen, integers(starts), integers(ends), strides, strict=True):
+    for axis, start, end, step in zip(
+        chosen, sizes_in(starts), counted(ends, len(chosen), "ends"), strides, strict=True
+    ):
         if step < 0 and start < -1:
-            start = max(start, -known(x.shape[axis]))  # ONNX starts at the first value, where Python takes nothing
+            # ONNX starts at the first value, where Python takes nothing.
+            start = least(greatest(start, -known(x.shape[axis])), -1)
         cuts[axis] = (start, end, step)
     return b.apply(layers.Slice(slices=tuple(cuts)), x)
 
@@ -97,20 +84,25 @@ def pad(
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
     b.expect(unknown(x.info.rank))
-    amounts = integers(pads)
+    amounts = sizes_in(pads)
     count = len(amounts) // 2
     require(len(amounts) == 2 * (axes.info.size if axes else x.info.rank), f"{amounts} are not two pads for each axis")
     pairs = dict(zip(_chosen(x, axes, count), zip(amounts[:count], amounts[count:])))
-    fill = number(value) if value and mode == "constant" and value.shape != (0,) else 0
-    return _padded(b, x, [pairs.get(axis, (0, 0)) for axis in range(x.info.rank)], mode, fill)
+    each = [pairs.get(axis, (0, 0)) for axis in range(x.info.rank)]
+    if not value or mode != "constant" or value.info.size < 1:
+        return _padded(b, x, each, mode)
+    if value.value is not None:
+        return _padded(b, x, each, mode, number(value))
+    inside = _padded(b, b.broadcast(b.constant(True, bool), x.info.sizes), each)
+    return b.select(inside, _padded(b, x, each), b.reshape(b.cast(value, x.dtype), ()))
 
 
 def _padded(b: Builder, x: Tensor, pairs: Sequence[tuple[int, int]], mode: Any = "constant", fill: float = 0) -> Tensor:
     """Negative amounts crop. They may even reach into a constant that pads the other end."""
-    cuts = tuple((max(-before, 0), after if after < 0 else None, 1) for before, after in pairs)
+    cuts = tuple((-before if before < 0 else 0, after if after < 0 else None, 1) for before, after in pairs)
     pads = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
     steps: list[layers.Descriptor] = []
-    if any(min(pair) < 0 for pair in pairs):
+    if any(amount < 0 for pair in pairs for amount in pair):
         steps.append(layers.Slice(slices=cuts))
     if any(map(any, pads)):
         steps.insert(0 if mode == "constant" else 1, layers.Pad(pads=pads, mode=mode, value=fill or None))
@@ -124,7 +116,7 @@ def center_crop_pad(b: Builder, x: Tensor, shape: Tensor, *, axes: Ints | None =
     chosen = _chosen(x, axes, x.info.rank if axes is None else len(axes))
     b.expect(_loosened(x, chosen))
     pairs = [(0, 0)] * x.info.rank
-    for axis, size in zip(chosen, integers(shape), strict=True):
+    for axis, size in zip(chosen, counted(shape, len(chosen), "sizes"), strict=True):
         change = size - known(x.shape[axis])
         before = change // 2 if change > 0 else -(-change // 2)
         pairs[axis] = (before, change - before)
@@ -134,7 +126,7 @@ def center_crop_pad(b: Builder, x: Tensor, shape: Tensor, *, axes: Ints | None =
 @operator("Tile")
 def tile(b: Builder, x: Tensor, repeats: Tensor) -> Tensor:
     b.expect(unknown(x.info.rank))
-    return b.apply(layers.Tile(repeats=tuple(integers(repeats))), x)
+    return b.apply(layers.Tile(repeats=tuple(sizes_in(repeats))), x)
 
 
 @operator("DepthToSpace")

@@ -13,7 +13,7 @@ from armlite.importers.onnx.builder import Builder
 from armlite.importers.onnx.dtypes import Type, Unsupported, numpy_type
 from armlite.importers.onnx.operators.reduction import lp_norm
 from armlite.importers.onnx.registry import Count, Flag, operator
-from armlite.layers.checks import axis_index
+from armlite.layers.checks import axis_index, divides
 from armlite.tensor import Tensor
 
 Stash = Literal[1, 10, 11, 16]
@@ -48,6 +48,9 @@ def batch_normalization(
     training_mode: Flag = 0,
 ) -> Sequence[Tensor]:
     require(all(each.dtype.kind == "f" for each in (x, scale, offset, mean, variance)), "every input must be float")
+    require(
+        all(each.info.admits(scale.shape) for each in (offset, mean, variance)), "its four parameters differ in shape"
+    )
     rank, running = x.info.rank, []
     if training_mode:
         others = [axis for axis in range(rank) if axis != 1]
@@ -61,14 +64,13 @@ def batch_normalization(
         with np.errstate(all="ignore"):
             gain = scale.contents / np.sqrt(variance.contents.astype(np.float64) + epsilon)
             factor = b.constant(gain, x.dtype)
-            shift = b.constant(offset.contents - mean.contents * gain, x.dtype)
     else:
-        scale, offset, mean, variance = (b.cast(tensor, x.dtype) for tensor in (scale, offset, mean, variance))
-        factor = b.div(scale, b.unary("sqrt", b.add(variance, epsilon)))
-        shift = b.sub(offset, b.mul(mean, factor))
+        factor = b.div(b.cast(scale, x.dtype), b.unary("sqrt", b.add(b.cast(variance, x.dtype), epsilon)))
+    mean, offset = b.cast(mean, x.dtype), b.cast(offset, x.dtype)
     if spatial and rank > 1:
-        factor, shift = b.along(factor, 1, rank), b.along(shift, 1, rank)
-    return [b.add(b.mul(x, factor), shift), *running]
+        mean, factor, offset = (b.along(each, 1, rank) for each in (mean, factor, offset))
+    # The mean goes first, or one far above the spread would cancel it.
+    return [b.add(b.mul(b.sub(x, mean), factor), offset), *running]
 
 
 @operator("InstanceNormalization")
@@ -91,7 +93,7 @@ def group_normalization(
     b.expect(x.shape)
     sizes = x.info.sizes
     layer = layers.Normalize(op="layer", epsilon=epsilon)
-    require(len(sizes) >= 2 and sizes[1] % num_groups == 0, f"{x.info} does not divide into {num_groups} groups")
+    require(len(sizes) >= 2 and divides(num_groups, sizes[1]), f"{x.info} does not divide into {num_groups} groups")
     groups = b.reshape(x, (sizes[0], num_groups, -1))
     if b.opset < 21:  # the scale and offset have an entry for each group, not for each channel
         return b.reshape(b.apply(layer, groups, b.along(scale, 1, 3), b.along(offset, 1, 3)), sizes)

@@ -6,10 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from armlite import layers
-from armlite._limits import limits
 from armlite.errors import require
 from armlite.importers.onnx.builder import Builder, unknown
 from armlite.importers.onnx.dtypes import Unsupported
@@ -17,7 +14,8 @@ from armlite.importers.onnx.operators.convolution import Sliding, channels_first
 from armlite.importers.onnx.operators.reduction import lp_norm
 from armlite.importers.onnx.registry import Count, Flag, operator
 from armlite.layers.pooling import Pooling
-from armlite.tensor import Array, Tensor
+from armlite.sizes import greatest, least
+from armlite.tensor import Tensor
 
 
 def pooling(op: Any, x: Tensor, window: Sliding, ceil_mode: int, count_padding: int = 0) -> Pooling:
@@ -37,12 +35,18 @@ def average_pool(b: Builder, x: Tensor, *, ceil_mode: Flag = 0, count_include_pa
 
 @operator("LpPool")
 def lp_pool(b: Builder, x: Tensor, *, ceil_mode: Flag = 0, p: Count = 2, window: Sliding) -> Tensor:
-    layer = pooling("average", x, window, ceil_mode)
+    layer = pooling("average", x, window, ceil_mode, count_padding=1)
     b.expect((*x.shape[:2], *unknown(x.info.rank - 2)))
     powers = b.binary("pow", b.unary("abs", channels_last(b, x)), p)
-    means = b.apply(layer, powers)
-    limits.check("tensor_bytes", math.prod(means.info.sizes[1:-1]) * 8, "the output")
-    sums = b.mul(means, layer.counts([powers.info])[..., None])
+    if ceil_mode:  # with padding under all of the last window, every sum has the same divisor
+        layer.infer([powers.info])
+        slid = layer.window([powers.info])
+        pads = tuple(
+            (before, greatest(slid.reach(axis, slid.output[axis]) - slid.input[axis] - before, 0))
+            for axis, (before, _) in enumerate(slid.pads)
+        )
+        layer = layer.replace(padding=pads, ceil_mode=False)
+    sums = b.mul(b.apply(layer, powers), float(math.prod(layer.kernel)))
     return channels_first(b, b.binary("pow", sums, 1 / p), x.info.rank)
 
 
@@ -57,26 +61,29 @@ def max_pool(
         return [peaks]
     b.expect(peaks.shape, peaks.shape)
     batch, channels, *sizes = x.info.sizes
-    area = math.prod(sizes)
-    seen = _positions_seen(layer.window([source.info]))
-    candidates = b.gather(b.reshape(x, (batch, channels, area)), seen, 2)
-    best = b.apply(layers.ArgReduce(op="max", axis=3), candidates)
-    if storage_order:
-        seen = np.arange(area).reshape(sizes[::-1]).T.ravel()[seen]
-    within = b.gather(b.constant(seen.ravel()), b.add(best, np.arange(len(seen)) * seen.shape[1]))
-    limits.check("tensor_bytes", (batch or 1) * (channels or 1) * 8, "the indices")
-    planes = np.arange(batch * channels).reshape(batch, channels, 1) * area
+    area, slid = math.prod(sizes), layer.window([source.info])
+    seen = _positions_seen(b, slid, by_columns=False)
+    best = b.apply(layers.ArgReduce(op="max", axis=3), b.gather(b.reshape(x, (batch, channels, area)), seen, 2))
+    seen = _positions_seen(b, slid, by_columns=True) if storage_order else seen
+    windows, taps = seen.info.sizes
+    within = b.gather(b.reshape(seen, [windows * taps]), b.add(best, b.steps(windows, taps, 0, 0, 1)))
+    planes = b.reshape(b.steps(batch * channels, area, 0, 0, 1), (batch, channels, 1))
     return [peaks, b.reshape(b.add(within, planes), peaks.shape)]
 
 
-def _positions_seen(window: layers.Window) -> Array:
-    """`[outputs, taps]`: the input position under each tap. A tap on the padding repeats the first real one."""
-    count = max(math.prod(window.output) * math.prod(window.kernel), math.prod(window.input))
-    limits.check("tensor_bytes", count * 8, "the table of pooling windows")
-    positions = np.arange(math.prod(window.input)).reshape(1, *window.input, 1)
-    seen = np.stack([tap.ravel() for _, tap in window.taps(positions, -1)], axis=1)
-    first = np.take_along_axis(seen, (seen >= 0).argmax(axis=1, keepdims=True), axis=1)
-    return np.where(seen < 0, first, seen)
+def _positions_seen(b: Builder, window: layers.Window, by_columns: bool) -> Tensor:
+    """`[outputs, taps]`: the input positions in each window. One that holds fewer repeats its last."""
+    count, seen = len(window.input), b.constant(0)
+    taps = [greatest(least(*pair), 1) for pair in zip(window.kernel, window.input)]
+    for axis, (size, dilation) in enumerate(zip(window.input, window.dilations)):
+        starts = b.steps(window.output[axis], window.strides[axis], -window.pads[axis][0], axis, 2 * count)
+        first = b.binary("maximum", starts, b.binary("floor_mod", starts, dilation))
+        edge = b.sub(size - 1, b.binary("floor_mod", b.sub(size - 1, starts), dilation))
+        last = b.binary("minimum", b.add(starts, window.reach(axis) - 1), edge)
+        along = b.binary("minimum", b.add(first, b.steps(taps[axis], dilation, 0, count + axis, 2 * count)), last)
+        stride = math.prod(window.input[:axis] if by_columns else window.input[axis + 1 :])
+        seen = b.add(seen, b.mul(b.binary("maximum", along, 0), stride))
+    return b.reshape(seen, (math.prod(window.output), math.prod(taps)))
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")

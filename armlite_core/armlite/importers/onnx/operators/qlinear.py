@@ -6,7 +6,7 @@ Most are lowered as dequantise, the float operator, quantise, which the optimize
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from armlite.importers.onnx.operators.matmul import are_weights, multiply
 from armlite.importers.onnx.operators.pooling import average_pool
 from armlite.importers.onnx.operators.quantization import as_plain, as_quantised, quantization_of
 from armlite.importers.onnx.registry import Count, Flag, operator
+from armlite.layers.checks import broadcast
 from armlite.tensor import Quantization, Tensor, TensorInfo
 
 Optional = Tensor | None
@@ -58,8 +59,11 @@ def conv(
     group: Count = 1,
     window: Sliding,
 ) -> Tensor:
-    b.expect((x.shape[0], w.shape[0], *[None] * (x.info.rank - 2)))
+    window.fields(x)
+    b.expect((x.shape[0], *w.shape[:1], *[None] * (x.info.rank - 2)))
+    window.check_kernel(x, w)
     source = as_quantised(b, x, Quantization(number(x_scale), integer(x_zero)))
+    broadcast((w_scale.info.size,), (w_zero.info.size,))
     scales, zeros = np.broadcast_arrays(w_scale.contents.ravel(), w_zero.contents.ravel())
     weights = b.graph.constant(w.contents, Quantization(scales, zeros, 0), w.name)
     return as_plain(b, convolve(b, source, weights, bias, window, group, _declared(y_scale, y_zero)))
@@ -77,6 +81,8 @@ def matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
+    if min(x.info.rank, w.info.rank) > 1:
+        b.expect((*broadcast(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1]))
     output = _declared(y_scale, y_zero)
     if x_scale.contents.size == 1 and (w_scale.contents.size == 1 or are_weights(b, x, w)):
         left, right = _typed(b, x, x_scale, x_zero), _typed(b, w, w_scale, w_zero, -1)
@@ -134,6 +140,7 @@ def binary(
 
 @operator("com.microsoft.QLinearWhere", gives=(1,))
 def where(b: Builder, condition: Tensor, *rest: Tensor) -> Tensor:
+    require(len(rest) == 8, f"takes 9 inputs, not {len(rest) + 1}")
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = rest
     y = b.select(condition, real(b, x, x_scale, x_zero), real(b, w, w_scale, w_zero))
     return stored(b, y, y_scale, y_zero, x)
@@ -141,6 +148,7 @@ def where(b: Builder, condition: Tensor, *rest: Tensor) -> Tensor:
 
 @operator("com.microsoft.QLinearConcat", gives=(1,))
 def concat(b: Builder, y_scale: Tensor, y_zero: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    require(len(rest) % 3 == 0, "each input needs a scale and a zero point")
     parts = [real(b, *triple) for triple in zip(rest[::3], rest[1::3], rest[2::3], strict=True)]
     return stored(b, b.concat(parts, axis), y_scale, y_zero, y_zero)
 
@@ -222,37 +230,3 @@ def dynamic_matmul(
 ) -> Tensor:
     values, scale, zero_point = b.graph.apply_all(layers.DynamicQuantize(), x)
     return matmul_to_float(b, values, w, scale, w_scale, zero_point, w_zero, bias)
-
-
-@operator("com.microsoft.MatMulNBits")
-def matmul_blocks(
-    b: Builder,
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Optional = None,
-    group_indices: Optional = None,
-    bias: Optional = None,
-    *,
-    K: Count,
-    N: Count,
-    block_size: Count,
-    bits: Literal[2, 4, 8] = 4,
-    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
-) -> Tensor:
-    """The weights are expanded to floats, which satisfies any `accuracy_level`."""
-    require(not group_indices, "armlite does not support MatMulNBits with g_idx")
-    b.expect((*x.shape[:-1], N))
-    blocks = -(-K // block_size)
-
-    def unpacked(tensor: Tensor) -> Any:
-        fields = tensor.contents.reshape(N, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
-        return fields.reshape(N, -1)
-
-    require(packed.dtype == np.uint8, f"the weights must be uint8, not {packed.dtype}")
-    centre: Any = 2 ** (bits - 1)
-    if zeros:
-        centre = (unpacked(zeros)[:, :blocks] if zeros.dtype == np.uint8 else zeros.contents).reshape(N, blocks, 1)
-    steps = unpacked(packed).reshape(N, blocks, block_size).astype(np.float32) - centre
-    weights = (steps * scales.contents.reshape(N, blocks, 1)).reshape(N, -1)[:, :K]
-    return b.apply(layers.FullyConnected(), x, b.constant(weights, x.dtype), bias)

@@ -19,6 +19,7 @@ from armlite.importers.onnx.operators.convolution import Sliding, convolve
 from armlite.importers.onnx.operators.matmul import are_weights, multiply
 from armlite.importers.onnx.registry import Count, Flag, operator
 from armlite.layers.checks import axis_index, product, require_indices
+from armlite.layers.packed import packed_matrix
 from armlite.tensor import Quantization, Tensor
 
 
@@ -31,6 +32,12 @@ def quantization_of(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: i
     if not (np.isfinite(scale.value) & (scale.value > 0)).all():
         return None
     zeros = zero_point.contents if zero_point else np.zeros(1, np.int64)
+    if zero_point:
+        require_indices(zero_point.info, "the zero point")
+    require(
+        zeros.size and (1 in (scale.value.size, zeros.size) or scale.value.size == zeros.size),
+        f"{scale.value.size} scales do not suit {zeros.size} zero points",
+    )
     scales = np.broadcast_to(scale.value.ravel(), max(scale.value.size, zeros.size))
     return Quantization(scales, zeros, axis_index(axis, x.info.rank) if scales.size > 1 else None)
 
@@ -48,7 +55,7 @@ def as_plain(b: Builder, x: Tensor) -> Tensor:
 def _spread(b: Builder, parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
     """A scale or zero point, shaped to broadcast against the tensor."""
     b.expect(x.shape)
-    if parameter.info.size == 1:
+    if 0 < parameter.info.size < 2:
         return b.reshape(parameter, ())
     if not block_size:
         return b.along(parameter, axis, x.info.rank)
@@ -90,6 +97,19 @@ def _real_type(inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]) -
     return numpy_type(attributes["output_dtype"]) if attributes.get("output_dtype") else inputs[1].dtype
 
 
+def _in_blocks(b: Builder, x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, block: int) -> Tensor | None:
+    """A constant matrix, in the form that lets a product or a lookup read it packed."""
+    given = [x, scale, *filter(None, [zero_point])]
+    if any(tensor.value is None or tensor.value.ndim != 2 for tensor in given) or x.dtype.itemsize > 1:
+        return None
+    order = (0, 1) if axis_index(axis, 2) else (1, 0)
+    values, scales, *zeros = (tensor.contents.transpose(order) for tensor in given)
+    if not values.size or any(each.shape != (len(values), -(-values.shape[1] // block)) for each in (scales, *zeros)):
+        return None
+    form, matrix = packed_matrix(b.graph, values, scales, zeros[0] if zeros else np.zeros((), x.dtype), block, x.name)
+    return b.transpose(b.apply(form, *matrix), order)
+
+
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear", gives=(_real_type,))
 def dequantize(
     b: Builder,
@@ -106,6 +126,8 @@ def dequantize(
     dtype = _real_type([x, scale], {"output_dtype": output_dtype})
     if not block_size and (quantization := quantization_of(x, scale, zero_point, axis)):
         return b.cast(b.apply(layers.Dequantize(), as_quantised(b, x, quantization)), dtype)
+    if block_size and (weights := _in_blocks(b, x, scale, zero_point, axis, block_size)):
+        return b.cast(weights, dtype)
     steps = b.cast(x, np.float32)
     if zero_point:
         steps = b.sub(steps, _spread(b, b.cast(zero_point, np.float32), x, axis, block_size))

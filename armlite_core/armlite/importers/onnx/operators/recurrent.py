@@ -81,22 +81,35 @@ def _recur(
     results = []
     for index in range(how.directions):
         kind, fields, parameters, extras = side(index)
-        units = known(parameters[1].shape[1])
+        require_rank(parameters[1].info, 2, "one direction's recurrent weights")
+        units = int(known(parameters[1].shape[1]))
         require(how.hidden_size in (None, units), f"hidden_size is {how.hidden_size}, but the weights have {units}")
         states = [
             b.gather(start, index, how.layout) if start else b.broadcast(b.constant(0, x.dtype), (known(batch), units))
             for start in starts
         ]
         extras |= {"lengths": lengths} if lengths else {}
-        results.append(
-            b.graph.apply_all(kind(extras=tuple(extras), **fields), x, *parameters, *states, *extras.values())
-        )
+        y, *finals = b.graph.apply_all(kind(extras=tuple(extras), **fields), x, *parameters, *states, *extras.values())
+        for position, start in enumerate(starts):
+            if start:
+                finals[position] = b.onnx("armlite.FinalState", finals[position], x, lengths, time_axis=how.layout)
+        results.append([y, *finals])
     axes = [1 + how.layout, how.layout, how.layout]
     return [b.concat([b.unsqueeze(part, axis) for part in parts], axis) for axis, parts in zip(axes, zip(*results))]
 
 
+@operator("armlite.FinalState")
+def final_state(b: Builder, state: Tensor, x: Tensor, lengths: Optional = None, *, time_axis: Flag) -> Tensor:
+    """An empty sequence ends in a state of zeros, where the layer keeps the one that it started from."""
+    b.expect(state.shape)
+    if lengths:
+        return b.select(b.along(b.binary("greater", lengths, 0), 0, 2), state, 0)
+    return state if known(x.shape[time_axis]) > 0 else b.broadcast(b.constant(0, state.dtype), state.info.sizes)
+
+
 def _biases(b: Builder, bias: Optional, weights: Tensor, index: int, like: Tensor) -> Sequence[Tensor]:
     """One direction's bias for the input, and its bias for the state."""
+    require_rank(weights.info, 2, "one direction's weights")
     return (
         b.split(b.gather(bias, index), 2, 0)
         if bias

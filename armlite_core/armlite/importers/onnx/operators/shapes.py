@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 
 from armlite import layers
+from armlite._limits import limits
 from armlite.errors import ArmliteError, require
 from armlite.graph import Graph
-from armlite.importers.onnx.builder import Builder, integer, integers, known, unknown
+from armlite.importers.onnx.builder import Builder, integers, known, one_size, sizes_in, unknown
 from armlite.importers.onnx.dtypes import Type
 from armlite.importers.onnx.registry import Flag, Floats, Ints, operator
 from armlite.layers.checks import axis_index, axis_indices, broadcast, product, require_indices, require_rank
-from armlite.tensor import Array, Tensor
+from armlite.sizes import Dim, agree
+from armlite.tensor import Array, Shape, Tensor
 
 
 def entries(graph: Graph, tensor: Tensor, depth: int = 8) -> list[int | None]:
     """What is known of the values in a short integer tensor that is computed from shapes and constants."""
     require_indices(tensor.info, "a shape")
-    if tensor.value is not None:
-        return list(integers(tensor))
+    if tensor.value is not None or graph.tracer:
+        return list(sizes_in(tensor))
     count = len(unknown(product(tensor.shape)))
     layer = graph.producer(tensor)
     if layer and isinstance(layer.descriptor, layers.ShapeOf):
@@ -79,7 +81,7 @@ def constant_of_shape(b: Builder, shape: Tensor, *, value: Array | None = None) 
 @operator("Shape", gives=("int64",))
 def shape_of(b: Builder, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     if None not in (sizes := x.shape[start:end]):
-        return b.constant(list(map(known, sizes)))
+        return b.from_sizes(list(map(known, sizes)))
     whole = b.apply(layers.ShapeOf(), x)
     return whole if len(sizes) == x.info.rank else b.slice(whole, 0, start, end)
 
@@ -90,16 +92,24 @@ def size_of(b: Builder, x: Tensor) -> Tensor:
     return b.constant(x.info.size)
 
 
+def _meant(size: int | None, own: Shape, allowzero: int) -> int | None:
+    """An open size that is -1 or 0 at hand means what that number does, which for 0 is the input's `own` size."""
+    if not isinstance(size, Dim):
+        return size
+    if size < 0:
+        return -1 if size > -2 else -2
+    is_empty_too = own and own[0] is not None and own[0] % size == 0
+    return size if allowzero or is_empty_too or size > 0 else 0
+
+
 @operator("Reshape")
 def reshape(b: Builder, x: Tensor, shape: Tensor, *, allowzero: Flag = 0) -> Tensor:
-    sizes = _sizes(b, shape)
+    sizes = [_meant(size, x.shape[axis : axis + 1], allowzero) for axis, size in enumerate(_sizes(b, shape))]
     if not allowzero:
         require(0 not in sizes[x.info.rank :], f"the shape {sizes} copies a size that {x.info} does not have")
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     b.expect([None if size == -1 else size for size in sizes])
-    if shape.value is None:
-        sizes = list(map(known, sizes))
-    return b.reshape(x, sizes)
+    return b.reshape(x, list(map(known, sizes)))
 
 
 @operator("Flatten")
@@ -115,9 +125,9 @@ def squeeze(b: Builder, x: Tensor, axes: Tensor | None = None) -> Tensor:
         b.expect(unknown(x.info.rank - axes.info.size))
         dropped = axis_indices(integers(axes), x.info.rank)
     else:
-        dropped = tuple(axis for axis, size in enumerate(x.info.sizes) if size == 1)
+        dropped = tuple(axis for axis, size in enumerate(x.info.sizes) if 0 < size < 2)
     b.expect(shape := [size for axis, size in enumerate(x.shape) if axis not in dropped])
-    if any(known(x.shape[axis]) != 1 for axis in dropped):
+    if not all(agree(known(x.shape[axis]), 1) for axis in dropped):
         raise ArmliteError(f"cannot squeeze the axes {dropped} from {x.info}")
     return b.reshape(x, shape)
 
@@ -159,4 +169,5 @@ def orient(b: Builder, x: Tensor, *, source: int, target: int, reverse: Flag) ->
 @operator("armlite.WithLength")
 def with_length(b: Builder, x: Tensor, length: Tensor) -> Tensor:
     b.expect(x.shape)
-    return b.reshape(x, [integer(length), *map(known, x.shape[1:])])
+    limits.check("loop_iterations", one_size(length), "the loop")
+    return b.reshape(x, [one_size(length), *map(known, x.shape[1:])])

@@ -7,9 +7,11 @@ from armlite.importers.tflite.operators import (  # noqa: F401
     detection,
     indexing,
     movement,
+    random,
     recurrent,
     signal,
     spatial,
+    stablehlo,
     weighted,
 )
 

@@ -12,7 +12,7 @@ from armlite import layers
 from armlite.errors import require
 from armlite.importers.tflite.lowering import Call, lowers
 from armlite.layers.elementwise import COMPARISONS
-from armlite.tensor import Quantization, Tensor
+from armlite.tensor import Tensor
 
 _BINARY: dict[str, Any] = {
     **{op.upper(): op for op in ("pow", "squared_difference", "prelu", "atan2", *COMPARISONS)},
@@ -128,11 +128,18 @@ def fake_quant(call: Call) -> Tensor:
     require(2 <= bits <= 16 and -math.inf < low < high < math.inf, f"cannot fit {low} to {high} into {bits} bits")
     require(call[0].dtype.kind == "f", f"the input must be float, not {call[0].info}")
     first, last = int(call.options["narrow_range"]), 2**bits - 1
-    scale = Quantization((high - low) / (last - first)).scale[0]
-    zero_point = math.floor(min(max(first - low / scale, first), last) + 0.5)  # the range moves to hold zero exactly
-    start, end = (first - zero_point) * scale, (last - zero_point) * scale
-    inside = call.apply(layers.Unary(op="clamp", alpha=start, beta=end), call[0])
-    return call.binary("mul", call.apply(layers.Unary(op="round"), call.binary("div", inside, scale)), scale)
+    # Each step is in float32 and in TFLite's order, as that decides on which side of a tie a value falls.
+    with np.errstate(all="ignore"):
+        scale = (np.float32(high) - np.float32(low)) / np.float32(last - first)
+        twice_inverse = 2 / scale
+        require(np.isfinite([scale, twice_inverse]).all(), f"cannot fit {low} to {high} into {bits} bits")
+        ideal = float(first - np.float32(low) / scale)
+        zero_point = math.floor(min(max(ideal, first), last) + 0.5)  # the range moves to hold zero exactly
+        start, end = (float((step - zero_point) * scale) for step in (first, last))
+    shifted = call.binary("sub", call.apply(layers.Unary(op="clamp", alpha=start, beta=end), call[0]), start)
+    half_steps = call.apply(layers.Unary(op="floor"), call.binary("mul", shifted, float(twice_inverse)))
+    steps = call.apply(layers.Unary(op="ceil"), call.binary("mul", half_steps, 0.5))  # a tie goes up
+    return call.binary("add", call.binary("mul", steps, float(scale)), start)
 
 
 @lowers("BUCKETIZE", options="Bucketize")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from armlite import layers
 from armlite.errors import require
-from armlite.importers.tflite.lowering import Call, lowers
+from armlite.importers.tflite.lowering import TANH, Call, lowers
 from armlite.tensor import Tensor
 
 _GPT_NEOX = 0
@@ -42,6 +42,8 @@ def rope(call: Call) -> Tensor:
 @lowers("GRU", options="GRU")
 def gru(call: Call) -> Tensor:
     """Keras's GRU. As in ONE, time is the first axis whatever the options say, and the state is not written back."""
+    activation = call.options["fused_activation_function"]
+    require(activation in (0, TANH), f"the fused_activation_function number {activation} is not supported here")
     x, recurrent, weights, state = call[0], call[1], call[3], call[5]
     zeros = call.apply(layers.Broadcast(shape=weights.info.sizes[:1]), call.constant(0, x.dtype))
     recurrent_bias, bias = call.optional(2) or zeros, call.optional(4) or zeros

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from armlite import layers
-from armlite._limits import limits
 from armlite.errors import require
 from armlite.importers.tflite.lowering import Call, lowers
-from armlite.layers.checks import axis_index, require_indices, require_rank
+from armlite.layers.checks import axis_index, require_indices, require_rank, same_sizes
+from armlite.layers.shapes import indices_below
+from armlite.sizes import at_least
 from armlite.tensor import Array, Tensor
 
 _SEGMENT_OPS: dict[str, Any] = {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"}
@@ -71,7 +73,8 @@ def sparse_to_dense(call: Call) -> Tensor:
 @lowers("SEGMENT_SUM")
 def segment_sum(call: Call) -> Tensor:
     require_indices(call[1].info)
-    return _segments(call, "add", int(call[1].contents.astype(np.int64).max(initial=-1)) + 1)
+    ids = call.apply(layers.Pad(pads=((0, 1),), value=-1), call.reshape(call.cast(call[1], np.int64), (-1,)))
+    return _segments(call, "add", call.size_in(call.apply(layers.Reduce(op="max", axes=(0,)), ids)) + 1)
 
 
 @lowers(*(f"UNSORTED_SEGMENT_{name}" for name in _SEGMENT_OPS))
@@ -93,8 +96,7 @@ def _segments(call: Call, op: Any, count: int) -> Tensor:
 def _positions(call: Call, x: Tensor, axis: int, dtype: Any = np.int64) -> Tensor:
     """The indices along one axis, shaped to broadcast against the tensor."""
     size = x.info.sizes[axis]
-    limits.check("tensor_bytes", 8 * size, "a list of indices")
-    return call.constant(np.arange(size).reshape(-1, *[1] * (x.info.rank - axis - 1)), dtype)
+    return call.reshape(indices_below(call.graph, size, dtype), (size, *[1] * (x.info.rank - axis - 1)))
 
 
 @lowers("DYNAMIC_UPDATE_SLICE")
@@ -107,15 +109,25 @@ def dynamic_update_slice(call: Call) -> Tensor:
     starts = call.reshape(call[2], (rank,))
     inside = call.constant(True, bool)
     require_indices(starts.info)
-    for axis, (size, count) in enumerate(zip(x.info.sizes, update.info.sizes)):
-        require(count <= size, f"an update of {update.info} does not fit {x.info}")
-        if 0 < count < size:
-            start = call.apply(layers.Unary(op="clamp", beta=size - count), call.cut(starts, 0, axis, axis + 1))
+    pairs = list(zip(x.info.sizes, update.info.sizes))
+    require(all(at_least(size, count) for size, count in pairs), f"an update of {update.info} does not fit {x.info}")
+    if any(count != size and count < 1 for size, count in pairs):
+        return x
+    axes = [axis for axis, (size, count) in enumerate(pairs) if count != size]
+    if len(axes) == 1 and x.dtype in (np.float32, np.float16) and update.info.size:  # as a decoder's cache is
+        (size, count), sizes = pairs[axes[0]], x.info.sizes
+        start = call.cast(call.within(call.cut(starts, 0, axes[0], axes[0] + 1), 0, size - count), np.int32)
+        outer, inner = math.prod(sizes[: axes[0]]), math.prod(sizes[axes[0] + 1 :])
+        cache, new = call.reshape(x, (1, outer, size, inner)), call.reshape(update, (1, outer, count, inner))
+        return call.reshape(call.apply(layers.Append(length=size), cache, new, start), sizes)
+    for axis, (size, count) in enumerate(pairs):
+        if count != size:
+            start = call.within(call.cut(starts, 0, axis, axis + 1), 0, size - count)
             offsets = call.binary("sub", _positions(call, x, axis, np.int32), call.cast(start, np.int32))
-            nearest = call.apply(layers.Unary(op="clamp", beta=count - 1), offsets)
+            nearest = call.within(offsets, 0, count - 1)
             here = call.binary("equal", offsets, nearest)
             inside = call.binary("and", inside, here) if inside.info.rank else here
-            if count > 1:
+            if count != 1:
                 update = call.apply(layers.Gather(axis=axis), update, call.reshape(nearest, (size,)))
     return call.apply(layers.Select(), inside, update, x) if update.info.size else x
 
@@ -136,7 +148,8 @@ def _with_diagonal(call: Call, matrices: Tensor, diagonals: Tensor) -> Tensor:
     rank = matrices.info.rank
     require(rank >= 2, "a matrix needs two axes")
     *batch, rows, columns = matrices.info.sizes
-    require(diagonals.info.sizes == (*batch, min(rows, columns)), f"{diagonals.info} is no diagonal of {matrices.info}")
+    fits = same_sizes(diagonals.info.sizes, (*batch, min(rows, columns)))
+    require(fits, f"{diagonals.info} is no diagonal of {matrices.info}")
     on_diagonal = call.binary("equal", _positions(call, matrices, rank - 2), _positions(call, matrices, rank - 1))
     spread = call.reshape(diagonals, (*batch, rows, 1) if rows <= columns else (*batch, 1, columns))
     return call.apply(layers.Select(), on_diagonal, call.like(spread, matrices), matrices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from armlite import layers
 from armlite.errors import require
 from armlite.importers.tflite.lowering import Call, conform, lowers
-from armlite.layers.checks import axis_index, axis_indices, broadcast
+from armlite.layers.checks import axis_index, axis_indices, broadcast, common_size, is_empty, same_sizes
+from armlite.layers.shapes import indices_below, size_tensor
+from armlite.sizes import agree, at_least, greatest, least
 from armlite.tensor import Tensor
 
 Cut = tuple[int | None, int | None, int]
@@ -20,21 +23,21 @@ _WHOLE: Cut = (None, None, 1)
 def reshape(call: Call) -> Tensor:
     given = call.optional(1)
     if given is not None and given.info.rank == 1:
-        shape = call.integers(1)
+        shape = call.sizes_or_rest(1)
     else:
         shape = call.options["new_shape"].tolist()
         shape = [] if shape == [0] else shape  # how old files write a scalar
-    if 0 in shape and -1 in shape:
-        known = [size for size in shape if size > 0]
-        shape[shape.index(-1)] = int(np.prod([size for size in call[0].info.sizes if size]) // np.prod(known))
+    if -1 in shape and is_empty(*(size for size in shape if size != -1)):
+        held, known = (math.prod(size for size in sizes if size > 0) for sizes in (call[0].info.sizes, shape))
+        shape[shape.index(-1)] = held // known
     return call.apply(layers.Reshape(shape=tuple(shape)), call[0])
 
 
 @lowers("SQUEEZE", options="Squeeze")
 def squeeze(call: Call) -> Tensor:
     x, named = call[0], call.options["squeeze_dims"].tolist()
-    axes = axis_indices(named, x.info.rank) or [axis for axis, size in enumerate(x.info.sizes) if size == 1]
-    require(all((x.shape[axis] or x.info.sizes[axis]) == 1 for axis in axes), f"cannot squeeze {axes} from {x.info}")
+    axes = axis_indices(named, x.info.rank) or [axis for axis, size in enumerate(x.info.sizes) if 0 < size < 2]
+    require(all(agree(x.shape[axis] or x.info.sizes[axis], 1) for axis in axes), f"cannot squeeze {axes} from {x.info}")
     return call.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
@@ -88,12 +91,12 @@ def split(call: Call) -> Sequence[Tensor]:
 
 @lowers("SPLIT_V")
 def split_v(call: Call) -> Sequence[Tensor]:
-    sizes = call.integers(1, len(call.node.outputs))
+    sizes = call.sizes_or_rest(1, len(call.node.outputs))
     return call.graph.apply_all(layers.Split(axis=call.integers(2, 1)[0], parts=tuple(sizes)), call[0])
 
 
 def _pads(call: Call) -> tuple[tuple[int, int], ...]:
-    amounts = call.integers(1, 2 * call[0].info.rank)
+    amounts = call.positions(1, 2 * call[0].info.rank)
     return tuple(zip(amounts[::2], amounts[1::2]))
 
 
@@ -102,7 +105,12 @@ def pad(call: Call) -> Tensor:
     x, pads, fill = call[0], _pads(call), call.optional(2)
     if fill is None:
         return call.apply(layers.Pad(pads=pads), x)
-    fill = call.like(call.scalar(2), x)
+    return padded(call, x, pads, call.scalar(2))
+
+
+def padded(call: Call, x: Tensor, pads: tuple[tuple[int, int], ...], fill: Tensor) -> Tensor:
+    """Pads with a scalar that need not be a constant."""
+    fill = call.like(fill, x)
     if fill.value is not None and x.dtype.kind != "c":
         return call.apply(layers.Pad(pads=pads, value=fill.value.item() + 0), x)
     inside = call.apply(layers.Broadcast(shape=x.info.sizes), call.constant(True, bool))
@@ -117,40 +125,49 @@ def mirror_pad(call: Call) -> Tensor:
 @lowers("SLICE")
 def slice_(call: Call) -> Tensor:
     x = call[0]
-    counts = call.integers(2, x.info.rank)
-    require(min(counts, default=0) >= -1, f"the sizes {counts} are negative")
-    if call[1].value is None and -1 not in counts and x.info.is_static and not _from_shapes(call, call[1]):
+    counts = call.sizes_or_rest(2, x.info.rank)
+    require(all(count >= -1 for count in counts), f"the sizes {counts} are negative")
+    if -1 not in counts and x.info.is_static and _from_data(call, call[1]):
         return _slice_at(call, x, call.reshape(call[1], (x.info.rank,)), counts)
     cuts = []
-    for axis, (start, count) in enumerate(zip(call.integers(1, x.info.rank), counts)):
+    for axis, (start, count) in enumerate(zip(call.positions(1, x.info.rank), counts)):
         whole = (start, count) == (0, -1)
-        fits = whole or 0 <= start <= (x.shape[axis] or x.info.sizes[axis]) - max(count, 0)
+        fits = whole or (at_least(start, 0) and at_least(x.shape[axis] or x.info.sizes[axis], start + max(count, 0)))
         require(fits, f"{count} values from {start} do not lie within axis {axis} of {x.info}")
         cuts.append((start, None if count < 0 else start + count, 1))
-    return call.apply(layers.Slice(slices=tuple(cuts)), x)
+    return _sliced(call, x, cuts, [None if count < 0 else count for count in counts])
 
 
-def _from_shapes(call: Call, tensor: Tensor) -> bool:
-    """Whether a tensor may still become a constant, once the graph's input shapes are known."""
-    return not all(source.info.is_static for source in call.graph.sources) and call.graph.producer(tensor) is not None
+def _sliced(call: Call, x: Tensor, cuts: Sequence[Cut], counts: Sequence[int | None]) -> Tensor:
+    """A slice that is known to lie inside. Saying so makes an open length such as `min(size, 1)` plainly 1."""
+    y = call.apply(layers.Slice(slices=tuple(cuts)), x)
+    for found, count in zip(y.shape, counts):
+        common_size(found, count, "the lengths of the slice")
+    return y
+
+
+def _from_data(call: Call, tensor: Tensor) -> bool:
+    """Whether it is still not known of a tensor what it holds, once the graph's input shapes are."""
+    if tensor.value is not None or tensor.entries is not None:
+        return False
+    return all(source.info.is_static for source in call.graph.sources) or call.graph.producer(tensor) is None
 
 
 def _slice_at(call: Call, x: Tensor, starts: Tensor, counts: Sequence[int]) -> Tensor:
     """A slice of known size at a place that comes from data is a gather, which keeps the shape known."""
     for axis, (count, size) in enumerate(zip(counts, x.info.sizes)):
-        require(count <= size, f"{count} values do not lie within axis {axis} of {x.info}")
+        require(at_least(size, count), f"{count} values do not lie within axis {axis} of {x.info}")
         if count != size:
-            indices = call.binary(
-                "add", call.cut(starts, 0, axis, axis + 1), call.constant(np.arange(count), starts.dtype)
-            )
+            offsets = indices_below(call.graph, count, starts.dtype)
+            indices = call.binary("add", call.cut(starts, 0, axis, axis + 1), offsets)
             x = call.apply(layers.Gather(axis=axis), x, indices)
     return x
 
 
 @lowers("STRIDED_SLICE", options="StridedSlice")
 def strided_slice(call: Call) -> Tensor:
-    x, starts = call[0], call.integers(1)
-    ends, steps = call.integers(2, len(starts)), call.integers(3, len(starts))
+    x, starts = call[0], call.positions(1)
+    ends, steps = call.positions(2, len(starts)), call.integers(3, len(starts))
 
     def marked(mask: str, place: int) -> bool:
         return bool(call.options[f"{mask}_mask"] >> place & 1)
@@ -171,16 +188,20 @@ def strided_slice(call: Call) -> Tensor:
         elif marked("shrink_axis", place):
             start = 0 if marked("begin", place) else start
             size = x.shape[axis] or x.info.sizes[axis]
-            require(-size <= start < size, f"index {start} is out of range for axis {axis} of {x.info}")
-            cuts.append((start % size, start % size + 1, 1))
+            fits = at_least(start, -size) and at_least(size, start + 1)
+            require(fits, f"index {start} is out of range for axis {axis} of {x.info}")
+            start += size if start < 0 else 0
+            cuts.append((start, start + 1, 1))
         else:
             if call.options["offset"]:
-                start = 0 if marked("begin", place) else range(x.info.sizes[axis])[start:].start
+                size = x.info.sizes[axis]
+                start = 0 if marked("begin", place) else greatest(start + size, 0) if start < 0 else least(start, size)
                 end += start
             cuts.append((None if marked("begin", place) else start, None if marked("end", place) else end, step))
             kept.append(axis)
     kept += range(len(cuts), x.info.rank)
-    y = call.apply(layers.Slice(slices=(*cuts, *[_WHOLE] * (x.info.rank - len(cuts)))), x)
+    cuts += [_WHOLE] * (x.info.rank - len(cuts))
+    y = _sliced(call, x, cuts, [None if axis in kept else 1 for axis in range(x.info.rank)])
     if kept == list(range(x.info.rank)):
         return y
     return call.reshape(y, [1 if source is None else y.shape[source] for source in kept])
@@ -201,13 +222,14 @@ def tile(call: Call) -> Tensor:
 @lowers("BROADCAST_TO")
 def broadcast_to(call: Call) -> Tensor:
     shape = tuple(call.sizes(1))
-    require(broadcast(call[0].info.sizes, shape) == shape, f"cannot broadcast {call[0].info} to {shape}")
+    require(same_sizes(broadcast(call[0].info.sizes, shape), shape), f"cannot broadcast {call[0].info} to {shape}")
     return call.apply(layers.Broadcast(shape=shape), call[0])
 
 
 @lowers("BROADCAST_ARGS")
 def broadcast_args(call: Call) -> Tensor:
-    return call.constant(np.array(broadcast(tuple(call.sizes(0)), tuple(call.sizes(1)))), call.output.dtype)
+    sizes = [size or 0 for size in broadcast(tuple(call.sizes(0)), tuple(call.sizes(1)))]
+    return size_tensor(call.graph, sizes, dtype=call.output.dtype)
 
 
 @lowers("FILL")
@@ -245,6 +267,8 @@ def bitcast(call: Call) -> Tensor:
         if old > new:
             x = call.cast(call.binary("shift_right", _with_axis(call, bits, -1), shifts), np.dtype(f"u{new}"))
         else:
-            require(x.info.sizes[-1:] == (new // old,), f"the last axis of {x.info} does not make one {dtype}")
+            require(
+                same_sizes(x.info.sizes[-1:], (new // old,)), f"the last axis of {x.info} does not make one {dtype}"
+            )
             x = call.apply(layers.Reduce(op="sum", axes=(-1,)), call.binary("shift_left", bits, shifts))
     return call.apply(layers.Bitcast(dtype=dtype), x)

@@ -13,6 +13,7 @@ from armlite.importers.tflite.lowering import TANH, Call, lowers
 from armlite.importers.tflite.operators.indexing import diagonal_matrices
 from armlite.importers.tflite.operators.weighted import dynamic_range, weights_for
 from armlite.layers.checks import require_rank
+from armlite.sizes import Dim
 from armlite.tensor import Quantization, Tensor, TensorInfo
 
 Gates = Sequence[Tensor | None]
@@ -68,6 +69,8 @@ def _run(
     """Add the layer. The file may give the states any shape that holds the right number of values."""
     require_rank(operands[0].info, 3)
     batch = operands[0].info.sizes[1 if call.options.get("time_major") else 0]
+    if isinstance(batch, Dim) and states[0].info.is_fixed:  # the states keep one size, so the batch has to
+        batch = states[0].info.size // (operands[2].info.sizes[-1] or 1)
     starts = [call.reshape(state, (batch, -1)) for state in states]
     y, *finals = call.graph.apply_all(descriptor, *operands, *starts, *filter(None, extras))
     return [y, *(call.reshape(final, state.shape) for final, state in zip(finals, states))]

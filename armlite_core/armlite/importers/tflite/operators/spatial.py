@@ -12,7 +12,9 @@ from armlite._limits import limits
 from armlite.errors import require
 from armlite.importers.tflite.lowering import Call, lowers
 from armlite.importers.tflite.operators.weighted import padding
-from armlite.layers.checks import require_rank
+from armlite.layers.checks import divides, is_empty, require_rank
+from armlite.layers.shapes import indices_below
+from armlite.sizes import Dim, agree, at_least, least
 from armlite.tensor import Array, Tensor
 
 _POOLS: dict[str, Any] = {"AVERAGE_POOL_2D": "average", "MAX_POOL_2D": "max", "L2_POOL_2D": "l2"}
@@ -53,7 +55,13 @@ def _resize_nearest(call: Call, x: Tensor, sizes: list[int], corners: bool, cent
         rounding="half_up" if corners or centres else "floor",
     )
     old = x.info.sizes[1:3]
-    require(0 not in (*old, *sizes), "cannot resize to or from an empty picture")
+    require(not is_empty(*old, *sizes), "cannot resize to or from an empty picture")
+    if any(isinstance(size, Dim) for size in (*old, *sizes)):
+        if not corners and all(map(_is_exact_ratio, old, sizes)):
+            return call.apply(descriptor, x)
+        for axis, (size, count) in enumerate(zip(old, sizes), 1):
+            x = call.apply(layers.Gather(axis=axis), x, _sources_in_run(call, size, count, corners, centres))
+        return x
     limits.check("tensor_bytes", 8 * math.prod(sizes), "the output")
     sources = [_nearest_sources(size, count, corners, centres) for size, count in zip(old, sizes)]
     if all(np.array_equal(descriptor.taps(axis, old[axis - 1])[0][:, 0], sources[axis - 1]) for axis in (1, 2)):
@@ -70,13 +78,30 @@ def _nearest_sources(size: int, count: int, corners: bool, centres: bool) -> Arr
     return np.asarray(np.minimum(np.floor(positions + 0.5 * corners), size - 1), np.int64)
 
 
+def _is_exact_ratio(size: int, count: int) -> bool:
+    """Whether one is the other times a power of two, so that float32 does not round."""
+    return any(count == size * 2**power or size == count * 2**power for power in range(8))
+
+
+def _sources_in_run(call: Call, size: int, count: int, corners: bool, centres: bool) -> Tensor:
+    """`_nearest_sources` as layers, for open sizes."""
+    shrink = least(count - 1, 1) if corners else 0
+    scale = call.binary("div", call.constant(size - shrink, np.float32), count - shrink)
+    places = call.cast(indices_below(call.graph, count, np.int32), np.float32)
+    positions = call.binary("mul", call.binary("add", places, 0.5) if centres else places, scale)
+    if not corners:
+        return call.binary("minimum", call.cast(positions, np.int32), size - 1)
+    halves = call.cast(call.binary("add", positions, positions), np.int32)  # adding a half could round
+    return call.binary("minimum", call.binary("shift_right", call.binary("add", halves, 1), 1), size - 1)
+
+
 @lowers("SPACE_TO_DEPTH", options="SpaceToDepth")
 def space_to_depth(call: Call) -> Tensor:
     x, block = call[0], call.options["block_size"]
     require_rank(x.info, 4)
     batch, height, width, depth = x.info.sizes
-    require(block > 0 and height % block == width % block == 0, f"blocks of {block} do not fit {x.info}")
-    tiles = call.reshape(x, (batch * height // block, block, width // block, block * depth))
+    require(block > 0 and divides(block, height) and divides(block, width), f"blocks of {block} do not fit {x.info}")
+    tiles = call.reshape(x, (batch * (height // block), block, width // block, block * depth))
     return call.reshape(call.transpose(tiles, 0, 2, 1, 3), (batch, height // block, width // block, depth * block**2))
 
 
@@ -85,17 +110,17 @@ def depth_to_space(call: Call) -> Tensor:
     x, block = call[0], call.options["block_size"]
     require_rank(x.info, 4)
     batch, height, width, depth = x.info.sizes
-    require(block > 0 and depth % block**2 == 0, f"blocks of {block} do not fit {x.info}")
+    require(block > 0 and divides(block**2, depth), f"blocks of {block} do not fit {x.info}")
     tiles = call.reshape(x, (batch * height, width, block, depth // block))
     return call.reshape(call.transpose(tiles, 0, 2, 1, 3), (batch, height * block, width * block, depth // block**2))
 
 
 def _blocks(call: Call) -> tuple[list[int], list[tuple[int, int]]]:
     """The block's size and the margins, for each spatial axis."""
-    block = call.sizes(1)
+    block = call.integers(1)
     require(0 < len(block) < call[0].info.rank and min(block) > 0, f"a block of {block} does not fit {call[0].info}")
-    margins = call.integers(2, 2 * len(block))
-    require(min(margins) >= 0, "a padding or crop is negative")
+    margins = call.positions(2, 2 * len(block))
+    require(all(margin >= 0 for margin in margins), "a padding or crop is negative")
     return block, list(zip(margins[::2], margins[1::2]))
 
 
@@ -108,7 +133,7 @@ def space_to_batch(call: Call) -> Tensor:
     batch = x.info.sizes[0]
     spatial = x.info.sizes[1 : count + 1]
     rest = x.info.sizes[count + 1 :]
-    require(not any(size % step for size, step in zip(spatial, block)), f"a block of {block} does not fit {x.info}")
+    require(all(map(divides, block, spatial)), f"a block of {block} does not fit {x.info}")
     outer = [size // step for size, step in zip(spatial, block)]
     tiles = call.reshape(x, (batch, *(size for pair in zip(outer, block) for size in pair), math.prod(rest)))
     moved = call.transpose(tiles, *range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), 2 * count + 1)
@@ -121,12 +146,12 @@ def batch_to_space(call: Call) -> Tensor:
     count = len(block)
     spatial, rest = x.info.sizes[1 : count + 1], x.info.sizes[count + 1 :]
     batch, left_over = divmod(x.info.sizes[0], math.prod(block))
-    require(not left_over, f"a block of {block} does not fit {x.info}")
+    require(agree(left_over, 0), f"a block of {block} does not fit {x.info}")
     tiles = call.reshape(x, (*block, batch, *spatial, math.prod(rest)))
     pairs = (axis for index in range(count) for axis in (count + 1 + index, index))
     full = [size * step for size, step in zip(spatial, block)]
     y = call.reshape(call.transpose(tiles, count, *pairs, 2 * count + 1), (batch, *full, *rest))
-    require(all(sum(crop) <= size for crop, size in zip(crops, full)), "it crops more than there is")
+    require(all(at_least(size, sum(crop)) for crop, size in zip(crops, full)), "it crops more than there is")
     kept = [(before, size - after, 1) for (before, after), size in zip(crops, full)]
     whole = (None, None, 1)
     return call.apply(layers.Slice(slices=(whole, *kept, *[whole] * len(rest))), y) if any(map(sum, crops)) else y

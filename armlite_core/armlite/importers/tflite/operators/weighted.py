@@ -13,6 +13,8 @@ from armlite.importers.tflite.lowering import Call, lowers
 from armlite.layers.checks import common_size, require_rank
 from armlite.layers.convolution import TransposeConvolution
 from armlite.layers.numerics import NO_CLAMP
+from armlite.layers.window import reach
+from armlite.sizes import at_least, greatest
 from armlite.tensor import Tensor
 
 _PADDINGS: dict[int, Literal["same", "valid"]] = {0: "same", 1: "valid"}
@@ -112,9 +114,10 @@ def _transposed(call: Call, kind: type[TransposeConvolution], weights: Tensor, g
     axes = zip(wanted, x.info.sizes[1:], weights.info.sizes[1:], *forward.steps())
     for axis, (size, given, kernel, stride, dilation) in enumerate(axes):
         before = forward.slide(axis, size, kernel)[1][0] if geometry["padding"] == "same" else 0
-        spare = (given - 1) * stride + (kernel - 1) * dilation + 1 - before - size
-        pads.append((before, max(spare, 0)))
-        extra.append(max(-spare, 0))
+        spare = reach(kernel, dilation, given, stride) - before - size
+        crops = at_least(spare, 0)
+        pads.append((before, spare if crops else 0))
+        extra.append(0 if crops else -spare)
     descriptor = forward.replace(padding=tuple(pads), output_padding=tuple(extra) if any(extra) else ())
     return call.finish(descriptor, x, weights, _bias(call, x, 3))
 
@@ -131,7 +134,7 @@ def transpose_conv_with_bias(call: Call) -> Tensor:
     require(across > 0 and down > 0, "a stride is not positive")
     pads = []
     for size, kernel, stride in zip(x.info.sizes[1:], weights.info.sizes[1:], (down, across)):
-        total = max(kernel - (size - 1) % stride - 1, 0) if mode == 1 else 0
+        total = greatest(kernel - (size - 1) % stride - 1, 0) if mode == 1 else 0
         pads.append((total // 2, total - total // 2))
     return call.finish(
         layers.TransposeConv2d(strides=(down, across), padding=tuple(pads)), x, weights, _bias(call, x, 2)
@@ -143,6 +146,10 @@ def fully_connected(call: Call) -> Sequence[Tensor]:
     x, weights, layout = call[0], call[1], call.options["weights_format"]
     require_rank(weights.info, 2, "the weights")
     require(layout in (0, _SHUFFLED_4X16), f"the weights format number {layout} is not supported")
+    require(not call.options["quant_spec"].size, "its quant_spec is not supported; quantise the model without one")
+    # Weights with a scale for each block are floats by now.
+    as_floats = x.info.quantization and weights.dtype.kind == "f"
+    x = call.real(x) if as_floats else x
     weights = _unshuffled(call, weights) if layout else weights_for(call, x, weights)
     if not call.options["keep_num_dims"] and x.shape[1:] != weights.shape[1:]:
         x = call.reshape(x, (-1, weights.info.sizes[1]))
@@ -150,7 +157,15 @@ def fully_connected(call: Call) -> Sequence[Tensor]:
     descriptor = layers.FullyConnected(
         clamp=NO_CLAMP if tanh else call.clamp, dynamic=dynamic_range(call) if x.dtype.kind == "f" else "asymmetric"
     )
-    y = call.finish(descriptor, x, weights, _bias(call, x, 2))
+    operands = x, weights, _bias(call, x, 2)
+    source = call.graph.producer(weights)
+    if as_floats:
+        y = call.stored(call.apply(descriptor, *operands))
+    elif source and isinstance(form := source.descriptor, layers.Unpack):
+        product = form.format_as(layers.PackedFullyConnected, clamp=descriptor.clamp, dynamic=descriptor.dynamic)
+        y = call.finish(product, x, *source.inputs, operands[2])
+    else:
+        y = call.finish(descriptor, *operands)
     workspaces = [call.constant([], info.dtype) for info in call.node.outputs[1:] if layout]
     return [call.activate(y) if tanh else y, *workspaces]
 

@@ -1,0 +1,1 @@
+"""What is more than tensors in and tensors out: operators with bodies, and sequences."""

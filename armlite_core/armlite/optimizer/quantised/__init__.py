@@ -1,0 +1,1 @@
+"""Rules that make integer layers of float ones."""

@@ -1,0 +1,1 @@
+"""Rules that find one layer where a model spells it out in several."""

@@ -1,0 +1,1 @@
+"""Rules that remove work, or fold one layer into another."""

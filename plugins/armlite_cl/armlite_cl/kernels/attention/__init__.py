@@ -1,0 +1,1 @@
+"""Attention, in one launch where the scores need never be stored."""

@@ -1,0 +1,1 @@
+"""What a run does: its script, and the ways to enqueue that."""

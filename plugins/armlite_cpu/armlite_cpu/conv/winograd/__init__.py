@@ -1,0 +1,1 @@
+"""Convolution through Winograd's transforms, for pictures and for signals."""

@@ -1,0 +1,1 @@
+"""Element-by-element layers, alone or as the epilogue of another kernel."""

@@ -1,0 +1,1 @@
+"""Layers that move values without changing them, and resizing."""

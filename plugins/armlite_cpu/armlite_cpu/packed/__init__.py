@@ -1,0 +1,1 @@
+"""Products and lookups on weights that stay packed, a few bits each."""

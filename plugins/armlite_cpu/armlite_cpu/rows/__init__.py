@@ -1,0 +1,1 @@
+"""Layers that work along an axis: reductions, normalisations, sorting and suppression."""

@@ -1,0 +1,1 @@
+"""Operations, and how they are joined into bands and shared among threads."""

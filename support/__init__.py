@@ -1,0 +1,1 @@
+"""What tests, benchmarks and scripts share. None of it is part of the product."""

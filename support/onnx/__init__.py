@@ -1,0 +1,1 @@
+"""Writing small ONNX files, and judging them by ONNX Runtime."""

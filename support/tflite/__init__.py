@@ -1,0 +1,1 @@
+"""Writing small TFLite and Circle files, and judging them by LiteRT."""
