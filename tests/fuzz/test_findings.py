@@ -64,3 +64,10 @@ def test_segments_can_be_unsigned(backend):
     network = armlite.load(tflite_model("SEGMENT_SUM", given(x), const(np.uint16([0, 0, 1]))))
     (sums,) = armlite.optimize(network, [backend]).run(x).values()
     assert sums.tolist() == [3, 4]
+
+
+def test_a_range_of_halves_raises_no_warning(backend):
+    network = armlite.Network()
+    first, step = network.constant(np.float16(0)), network.constant(np.float16(1))
+    network.output(network.apply(armlite.layers.Range(), first, network.input("end", (), "float16"), step), "y")
+    assert armlite.optimize(network, [backend]).run(np.float16(3))["y"].tolist() == [0, 1, 2]

@@ -82,6 +82,7 @@ def _whole_numbers(tensor: Tensor) -> Array | None:
     if value is None or value.size > MOST_ENTRIES or tensor.info.quantization or value.dtype.kind == "c":
         return tensor.entries
     if value.dtype.kind == "f":
+        value = value.astype(np.float64)  # a half cannot hold the bound
         is_whole = (np.abs(value) < 2.0**53) & (value == np.rint(value)) & ((value != 0) | ~np.signbit(value))
         return value.astype(np.int64).astype(object) if is_whole.all() else None
     return value.astype(object)
