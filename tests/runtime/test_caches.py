@@ -10,7 +10,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 import armlite
 from armlite import ArmliteError
-from armlite.layers import Append, Attention
+from armlite.layers import Append, Attention, Slice
 from armlite.runtime import rooms
 from support.onnx import decoders
 from support.onnx.chat import Chat
@@ -236,3 +236,23 @@ def test_a_cache_that_may_have_dropped_tokens_is_not_rewound():
     for unsuited in (model, armlite.optimize(load(written), ["ref"])):
         with pytest.raises(ArmliteError, match="call reset_state"):
             unsuited.rewind(2)
+
+
+@pytest.mark.parametrize("way", ["ref", "cpu", "file"])
+@pytest.mark.parametrize("is_cut_first", [False, True])
+def test_a_copied_window_is_not_rewound_as_if_it_held_the_first_tokens(way, is_cut_first, tmp_path):
+    network = armlite.Network()
+    past, x = network.input("past", (1, None, 2)), network.input("x", (1, None, 2))
+    window = Slice(slices=((None, None, 1), (-3, None, 1), (None, None, 1)))
+    whole = network.concat([network.apply(window, past) if is_cut_first else past, x], 1)
+    network.output(whole if is_cut_first else network.apply(window, whole), "present")
+    network.output(network.mean(whole, (1,)), "y")
+    if way == "file":
+        armlite.compile(network, tmp_path / "window.armlite", carry={"present": "past"})
+        model = armlite.load_compiled(tmp_path / "window.armlite")
+    else:
+        model = armlite.optimize(network, [way], carry={"present": "past"})
+    for tokens in (5, 4) if is_cut_first else (5,):  # each leaves the cache longer than it was
+        model.run(np.ones((1, tokens, 2), np.float32))
+    with pytest.raises(ArmliteError, match="can be rewound"):
+        model.rewind(2)

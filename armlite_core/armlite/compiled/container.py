@@ -9,7 +9,7 @@ from armlite.errors import ArmliteError
 
 MAGIC = b"\x89ARMLITE\r\n\x1a\n"
 """As in PNG, a transfer that changes line ends or drops the top bit spoils it."""
-VERSION = 2
+VERSION = 1
 SUFFIX = ".armlite"
 LAYOUT = struct.Struct("<12sIQQQ20xI")
 """The header. Its checksum comes last, and is the CRC-32 of all that follows the header and then of the rest of it."""

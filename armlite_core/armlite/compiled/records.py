@@ -23,28 +23,20 @@ def edges_record(graph: Edges, inner: Iterable[Tensor] = ()) -> tuple[Record, di
             [numbers[state.tensor], state.initial, numbers[state.update], state.patch] for state in graph.states
         ],
         "guards": graph.guards.sizes,
+        "cuts_caches": graph.cuts_caches,
     }, numbers
 
 
 def edges_from(record: Record) -> tuple[Edges, Sequence[Tensor]]:
     tensors = [
-        Tensor(
-            name,
-            info,
-            value,
-            axis_names=tuple(axis_names),
-            finds=tuple(map(tuple, finds)),
-            spare=spare,
-            dropped=sum(dropped),
-        )
-        for name, info, value, axis_names, finds, spare, *dropped in record["tensors"]  # version 1 may lack it
+        Tensor(name, info, value, axis_names=tuple(axes), finds=tuple(map(tuple, finds)), spare=spare, dropped=dropped)
+        for name, info, value, axes, finds, spare, dropped in record["tensors"]
     ]
     graph = Edges()
     graph.inputs = {name: tensors[number] for name, number in record["inputs"].items()}
     graph.outputs = {name: tensors[number] for name, number in record["outputs"].items()}
-    graph.states = [
-        State(tensors[old], initial, tensors[new], *patch) for old, initial, new, *patch in record["states"]
-    ]
+    graph.states = [State(tensors[old], initial, tensors[new], patch) for old, initial, new, patch in record["states"]]
+    graph.cuts_caches = record["cuts_caches"]
     for size in record["guards"]:
         graph.guards.add(size)
     return graph, tensors

@@ -42,7 +42,7 @@ def best_build(file: HeldFile, index: Record, title: str) -> Record:
 
     def fit(build: Record) -> tuple[int, ...]:
         """Code may be tuned by features that it does not need."""
-        unlike = features.symmetric_difference(build.get("features", ()))
+        unlike = features.symmetric_difference(build["features"])
         return len(build["needs"]), -len(unlike), -abs(build["cache_bytes"] - host.cache_bytes())
 
     if usable := [build for build in builds if features.issuperset(build["needs"])]:

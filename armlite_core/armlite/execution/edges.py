@@ -34,6 +34,8 @@ class Edges:
         self.states: list[State] = []
         self.guards = Guards()
         """What its open sizes must satisfy."""
+        self.cuts_caches = False
+        """Whether a cache that a run copies may lose tokens on the way, as a sliding window does."""
 
     @property
     def sources(self) -> list[Tensor]:

@@ -32,10 +32,12 @@ from armlite.layers import (
     Concat,
     Elementwise,
     Gather,
+    If,
     ReadSizes,
     Reduce,
     Reshape,
     Slice,
+    Split,
     Transpose,
 )
 from armlite.layers.shapes import indices_below, size_tensor
@@ -46,6 +48,7 @@ from armlite.tensor import Tensor
 _LEAST_PATCHED_BYTES = 32 << 10
 """A smaller cache is copied whole in less time."""
 _STRAYS = ": strays"
+_PICKERS = Slice | Gather | Split
 Readers = Mapping[Tensor, list[Layer | None]]
 """`None` stands for being a result of the graph."""
 
@@ -67,7 +70,25 @@ class _Cache(NamedTuple):
 
 def with_room(graph: Graph) -> Graph:
     """A tidy graph that is about to be planned, with each carried cache that suits written in place."""
-    return _with_patches(_with_growth(graph) if graph.tracer else graph)
+    graph = _with_patches(_with_growth(graph) if graph.tracer else graph)
+    carried = (tensor for name, tensor in graph.outputs.items() if name.startswith(CARRIED))
+    graph.cuts_caches = any(_may_be_cut(graph, tensor, -2) for tensor in carried if tensor.info.rank > 1)
+    return graph
+
+
+def _may_be_cut(graph: Graph, cache: Tensor, axis: int) -> bool:
+    """Whether some of its tokens are picked out, before or after new ones are added. The axis counts from the end."""
+    while (layer := graph.producer(cache)) and layer.inputs:
+        op, source = layer.descriptor, layer.inputs[0]
+        if isinstance(op, If):
+            place = layer.outputs.index(cache)
+            return any(_may_be_cut(body, body.results[place], axis) for body in op.bodies)
+        if not isinstance(op, _PICKERS | Cast | Concat | Append | Transpose) or source.info.rank != cache.info.rank:
+            return False
+        if isinstance(op, _PICKERS) and (cache.shape[axis] is None or cache.shape[axis] != source.shape[axis]):
+            return True
+        cache, axis = source, op.permutation[axis] - source.info.rank if isinstance(op, Transpose) else axis
+    return False
 
 
 def _with_patches(graph: Graph) -> Graph:

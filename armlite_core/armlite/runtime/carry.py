@@ -65,8 +65,8 @@ class Carry:
             for name, shape, _ in shapes:
                 if not (info := self._open[name]).admits(shape):
                     raise ArmliteError(f"input {name!r}, or one like it, wants {info} but is carried {list(shape)}")
-            is_whole = not any(each.has_dropped for each in following if type(each) is Front)
-            self.has_grown &= is_whole and all(_is_longer(present, past) for _, present, past in shapes)
+            is_cut = executor.has_cut_caches or any(each.has_dropped for each in following if type(each) is Front)
+            self.has_grown &= not is_cut and all(_is_longer(present, past) for _, present, past in shapes)
             self.held = following
         except BaseException as error:
             for buffer, value in zip(executor.state.changed(), saved):

@@ -105,6 +105,11 @@ class Executor(ABC, Generic[Plan]):
     def latest_shapes(self) -> Shapes | None:
         return self._latest and self._latest[1]
 
+    @property
+    def has_cut_caches(self) -> bool:
+        """Whether the latest run may have left tokens out of a cache that it copied."""
+        return self._latest is not None and self._latest[0].graph.cuts_caches
+
     def _in_order(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if len(inputs) == 1 and type(inputs[0]) is dict and len(inputs[0]) == len(self.inputs):
             return list(map(inputs[0].get, self.inputs))

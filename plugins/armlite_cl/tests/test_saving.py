@@ -104,21 +104,21 @@ def kept(monkeypatch):
 
 
 def test_a_file_of_version_1_still_runs(kept):
-    model = kept("version_1")
+    model = kept("1-lookup")
     with pytest.raises(ArmliteError, match="'embed': an index is out of range"):
         model.run([0, 5, 1])
     assert_right(model, lookup(), np.int32([4, -5, 2]))
 
 
-def test_a_file_of_version_2_still_makes_its_tables(kept):
-    model = kept("version_2_tables")
+def test_a_file_of_version_1_still_makes_its_tables(kept):
+    model = kept("1-tables")
     for shape in [(1, 9, 8), (1, 2, 13)]:
         assert_right(model, resizing(), picture(*shape))
 
 
-def test_a_file_of_version_2_still_finds_sizes_and_keeps_its_cache(kept):
+def test_a_file_of_version_1_still_finds_sizes_and_keeps_its_cache(kept):
     chat = Chat(bare_decoder(), backends=["ref"])
-    chat.model = kept("version_2_decoder")
+    chat.model = kept("1-decoder")
     chat.say(6, 1, 1)
 
 

@@ -20,8 +20,7 @@ from armlite_cl.memory import Allocation, Image, upload
 from armlite_cl.running.script import Call, Find, Script
 from armlite_cl.saving.needs import KHRONOS_DOT, lacking, needs_of
 
-VERSION = 2
-"""Version 1 is this without `blocks`, `slots`, `tables` and `finds`, which serve open sizes."""
+VERSION = 1
 
 
 def saved(
@@ -54,11 +53,16 @@ def restored(record: Mapping[str, Any], device: Device, target: Target) -> tuple
             "upgrade armlite-cl"
         )
     calls = [Call(**call | {"arguments": list(map(tuple, call["arguments"]))}) for call in record["calls"]]
-    script = Script(calls, np.dtype(record["offset_type"]).type, record["scratch_bytes"], record["faults"])
-    if record["version"] > 1:
-        blocks = list(map(Block._make, record["blocks"]))
-        finds = [Find((kind, number), *rest) for (kind, number), *rest in record["finds"]]
-        script = script._replace(blocks=blocks, slots=record["slots"], tables=record["tables"], finds=finds)
+    script = Script(
+        calls,
+        np.dtype(record["offset_type"]).type,
+        record["scratch_bytes"],
+        record["faults"],
+        blocks=list(map(Block._make, record["blocks"])),
+        slots=record["slots"],
+        tables=record["tables"],
+        finds=[Find((kind, number), *rest) for (kind, number), *rest in record["finds"]],
+    )
     constants = record["constants"]
     return script, _program(record, calls, device, target), [_resident(device, **each) for each in constants]
 
