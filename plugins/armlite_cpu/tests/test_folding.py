@@ -69,7 +69,7 @@ def test_a_row_a_column_or_an_input_of_zeros_adds_exactly_nothing():
 
 def test_a_lone_large_input_is_multiplied_exactly_and_its_zero_weights_hide_it():
     weights = normal(COLUMNS, DEPTH)
-    np.testing.assert_array_equal(product(np.eye(23, DEPTH, dtype=np.float32), weights), weights.T[:23])
+    np.testing.assert_array_equal(product(np.eye(DEPTH, dtype=np.float32), weights), weights.T)
     x = normal(23, DEPTH, seed=1)
     x[:, 5], weights[::9, 5] = 1e7, 0
     assert_rounded(product(x, weights), x, weights)

@@ -75,17 +75,18 @@ class FoldedGemm(Gemm, frozen=True):
         source, weights, staged, tables = map(b.pointer, (F32, U8, F32, F32))
         code = FormulaCode(b, target, self.formula)
         for first, height in self._blocks(b, count, block):
-            given, lowest_scale = source + first * self.source_stride, b.variable(b.constant(F32, 0))
+            given, plain_rows = source + first * self.source_stride, b.variable(0)
             with b.loop(0, height) as row:
                 scale = self._stage_row(b, given + row * self.source_stride, tables, staged + row * self.row_stride)
-                lowest_scale.value = lowest_scale.value.min(scale)
+                plain_rows.value += scale.equals(_PLAIN).select(1, 0)
+            to_fold, to_redo = (plain_rows.value.equals(idle).select(0, height) for idle in (height, 0))
             for panel, columns in self._panels(b, first_panel, end_panel):
                 own = _Panel(self.panels, weights, tables, panel, columns)
                 prefetcher = self._prefetcher(b, own.start, height, self.panels.depth // 3 * self.requests)
-                for row in self._tiles(b, code, first, height, panel, columns):
+                for row in self._tiles(b, code, first, to_fold, panel, columns):
                     sums = self._folded_tile(b, staged + row * self.row_stride, own, prefetcher)
                     self._store(b, code, first + row, panel, columns, sums)
-                with b.loop(0, lowest_scale.value.equals(_PLAIN).select(height, 0)) as row:
+                with b.loop(0, to_redo) as row:
                     scale = (staged + row * self.row_stride + self._notes).load()
                     with b.when(scale.equals(_PLAIN)):
                         sums = self._plain_row(b, given + row * self.source_stride, own, tables)
@@ -161,7 +162,13 @@ class FoldedGemm(Gemm, frozen=True):
 
     def _plain_row(self, b: Builder, given: Pointer, panel: _Panel, input_scales: Pointer) -> Tile:
         (sums,) = variables_for(b, [panel.load(panel.bias)])
-        with b.loop(0, self.panels.depth) as step, b.when((value := (given + step).load()).differs(0)):
+        depth, lanes = self.panels.depth, self.panels.dot.lanes
+        with (
+            b.loop(0, depth, lanes) as at,
+            b.when((given + at).load(lanes).differs(0).any()),  # a one-hot row is nearly all zeros
+            b.loop(at, (at + lanes).min(depth)) as step,
+            b.when((value := (given + step).load()).differs(0)),
+        ):
             packed = panel.load(panel.weights + step * panel.width)
             for total, weights, scales in zip(sums, packed, panel.load(panel.scales)):
                 true = weights * scales * (input_scales + step).load()
