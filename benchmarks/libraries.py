@@ -23,6 +23,8 @@ from pathlib import Path
 import numpy as np
 
 WARMING = 2
+REST = 0.5
+"""Seconds before each call, as the other runtime's idle threads spin for a while after its own."""
 WORDS = (
     "invoice total amount due March 2024 street number customer order shipping address payment received thank you "
     "for your business quantity price 19.99 7350 station platform departure arrival warranty serial model"
@@ -142,6 +144,7 @@ def serve(pipe, library, ours, args):
         pipe.send("ready")
         for argument in calls:
             pipe.recv()
+            time.sleep(REST)
             start = clock()
             answer = function(argument)
             pipe.send((answer, clock() - start))
