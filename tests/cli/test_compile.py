@@ -53,7 +53,7 @@ for command in (["run", "picture.png"], ["inspect"], ["bench", "--runs", "2", "-
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert not done.returncode, done.stderr
-    assert all(text in done.stdout for text in ("Layers: ", "version 2 of the format", "1 thread; inputs: 'image'"))
+    assert all(text in done.stdout for text in ("Layers: ", "version 1 of the format", "1 thread; inputs: 'image'"))
 
 
 def test_inspect_runs_no_code_and_takes_a_file_for_another_cpu(armlite, serve, monkeypatch):
@@ -64,7 +64,7 @@ def test_inspect_runs_no_code_and_takes_a_file_for_another_cpu(armlite, serve, m
     monkeypatch.delattr(MappedImage, "__init__")
     facts = armlite.json("inspect", "sum.armlite")
     assert written == {"file": "sum.armlite"} | facts
-    assert (facts["version"], facts["threads"], facts["metadata"]) == (2, 3, {"author": "Ada"})
+    assert (facts["version"], facts["threads"], facts["metadata"]) == (1, 3, {"author": "Ada"})
     assert [build["cpu"] for build in facts["builds"]] == [OTHER_CPU] and facts["states"][0]["name"] == "total"
     assert "Ada" in armlite("inspect", "sum.armlite").stdout
     assert f"compiled for {OTHER_CPU}" in armlite.error("run", "sum.armlite")
