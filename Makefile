@@ -36,6 +36,8 @@ demo: $(DEMO_VENV)/installed $(DEMO_EXTRAS)
 	@$(DEMO_VENV)/bin/armlite run $(call path,$(MODEL)) $(if $(INPUT),$(call path,$(INPUT))) \
 		$(if $(LABELS),--labels $(call path,$(LABELS)))
 
+# Hundreds of tests start a Python, and without bytecode each would compile armlite's source again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: $(VENV)/installed
 	@sh scripts/system_packages.sh
 	PATH="$(abspath $(VENV))/bin:$$PATH" OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --dist worksteal $(ARGS)
