@@ -36,7 +36,7 @@ demo: $(DEMO_VENV)/installed $(DEMO_EXTRAS)
 	@$(DEMO_VENV)/bin/armlite run $(call path,$(MODEL)) $(if $(INPUT),$(call path,$(INPUT))) \
 		$(if $(LABELS),--labels $(call path,$(LABELS)))
 
-# Hundreds of tests start a Python, and without bytecode each would compile armlite's source again.
+# Many tests start a Python, and without bytecode each would compile armlite's source again.
 test: export PYTHONDONTWRITEBYTECODE :=
 test: $(VENV)/installed
 	@sh scripts/system_packages.sh

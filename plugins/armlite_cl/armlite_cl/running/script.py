@@ -38,13 +38,13 @@ class Script(NamedTuple):
     scratch_bytes: int
     faults: Sequence[str]
     """The message for each flag that a kernel may raise."""
-    blocks: Sequence[Block] = ()
+    blocks: Sequence[Block]
     """The tensors of open size."""
-    slots: Sequence[tuple[int, int]] = ()
+    slots: Sequence[tuple[int, int]]
     """The number of each input or output among those, and of its block."""
-    tables: Sequence[tuple[str, Sequence[Any]]] = ()
+    tables: Sequence[tuple[str, Sequence[Any]]]
     """Arrays that follow from a run's sizes: the name of one of `kernels.tables.RECIPES`, and its arguments."""
-    finds: Sequence[Find] = ()
+    finds: Sequence[Find]
 
     @property
     def is_open(self) -> bool:

@@ -79,7 +79,8 @@ class FoldedGemm(Gemm, frozen=True):
             with b.loop(0, height) as row:
                 scale = self._stage_row(b, given + row * self.source_stride, tables, staged + row * self.row_stride)
                 plain_rows.value += scale.equals(_PLAIN).select(1, 0)
-            to_fold, to_redo = (plain_rows.value.equals(idle).select(0, height) for idle in (height, 0))
+            to_fold = plain_rows.value.equals(height).select(0, height)
+            to_redo = plain_rows.value.equals(0).select(0, height)
             for panel, columns in self._panels(b, first_panel, end_panel):
                 own = _Panel(self.panels, weights, tables, panel, columns)
                 prefetcher = self._prefetcher(b, own.start, height, self.panels.depth // 3 * self.requests)
