@@ -111,6 +111,7 @@ def _target(handle: cl.Device) -> Target:
         half_arithmetic="cl_khr_fp16" in extensions and handle.half_fp_config & as_ieee == as_ieee,
         dot_product=None if tensor_cores else _dot_product(handle, extensions),
         matrix_unit="ptx" if tensor_cores else None,
+        relay="ptx" if tensor_cores else None,
         image_size=(handle.image2d_max_width, handle.image2d_max_height) if handle.image_support else (0, 0),
         prefers_images="adreno" in f"{handle.name} {handle.version}".lower(),
     )

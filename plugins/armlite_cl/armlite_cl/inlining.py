@@ -14,6 +14,7 @@ from armlite.layers.numerics import NO_CLAMP
 from armlite.sizes import hint
 from armlite_cl.fusion import Chain
 from armlite_cl.kernels import indexing, views
+from armlite_cl.kernels.attention.decoding import Rotated
 from armlite_cl.kernels.code import Code, Reader
 from armlite_cl.kernels.pointwise import POINTWISE
 from armlite_cl.kernels.products import normalised
@@ -61,6 +62,10 @@ def inline(subgraph: Subgraph, chains: Sequence[Chain], aliases: Mapping[Tensor,
             if apart or not all(isinstance(layer.descriptor, layers.Attention) for _, layer in uses):
                 continue
             found[results[0]] = partial(views.Widened, head.inputs[0])
+        elif isinstance(head.descriptor, layers.Rotary):
+            if not target.large or not all(_takes_rotated(*use, aliases) for use in uses):
+                continue
+            found[results[0]] = partial(Rotated, head)
         elif target.large and not apart and (reader := _combination(head)):
             # Each has several arguments, of which a kernel can take only so many.
             if not all(_is_product(layer) and _can_reread(layer, apart) for _, layer in uses):
@@ -86,6 +91,12 @@ def _combination(layer: Layer) -> Callable[[Code], Reader] | None:
         case layers.Elementwise(op="mul", clamp=clamp) if clamp == NO_CLAMP and layer.outputs[0].dtype == np.float32:
             return partial(views.Multiplied, layer)
     return None
+
+
+def _takes_rotated(tensor: Tensor, layer: Layer, aliases: Mapping[Tensor, Tensor]) -> bool:
+    """Whether it is what a cache gains, or the queries of an attention. Keys are read too often."""
+    places = [place for place, each in enumerate(layer.inputs) if aliases.get(each, each) is tensor]
+    return (type(layer.descriptor), places) in ((layers.Append, [1]), (layers.Attention, [0]))
 
 
 def _keeps_runs(walk: views.Walk) -> bool:

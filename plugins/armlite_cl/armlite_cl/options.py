@@ -20,3 +20,5 @@ class ClOptions(PlainOptions):
     """A `pyopencl.CommandQueue` for all of the model's work. Its device and context take the place of `device`."""
     command_buffers: bool | None = None
     """Replay recorded kernels, if the device can. Left out: on a GPU, unless the tuner finds it slower."""
+    relay: bool = True
+    """Run each stretch of small kernels in one launch, if the device can. Without it the first build is shorter."""

@@ -15,7 +15,7 @@ from armlite_cl.options import ClOptions
 class ClBackend(Backend):
     name = "cl"
     contract = 1
-    load_options = "device", "queue", "command_buffers"
+    load_options = "device", "queue", "command_buffers", "relay"
     options_model = ClOptions
 
     def __init__(self, options: ClOptions, threads: int) -> None:
@@ -31,6 +31,8 @@ class ClBackend(Backend):
         self._target = dataclasses.replace(
             self._device.target, family=options.kernels, half_storage=options.precision == "fp16"
         )
+        if not options.relay:
+            self._target = dataclasses.replace(self._target, relay=None)
         self.layers = LAYERS
         self.device = self._device.name
         self.memory = DeviceMemory(self._device, options.queue)
@@ -63,16 +65,20 @@ class ClBackend(Backend):
         from armlite_cl.compiler import compile_subgraph
 
         workload = compile_subgraph(subgraph, self._device, self._target, self.options.tune)
+        workload.add_relay(self._target)
+        if self.options.tune:
+            workload.tune_relay()
         workload.replays = self._replays()
         if workload.replays and self.options.tune and self.options.command_buffers is None:
             workload.tune_replay()
         return workload
 
     def restore(self, saved: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Workload:
-        from armlite_cl.saving.stored import restored
+        from armlite_cl.saving.stored import restored, restored_relay
         from armlite_cl.workload import ScriptedWorkload
 
         workload = ScriptedWorkload(*restored(saved, self._device, self._target), outputs)
+        workload.relay = restored_relay(saved, self._device, self._target)
         workload.replays = self._replays(found_slower=saved["replays_slowly"])
         return workload
 

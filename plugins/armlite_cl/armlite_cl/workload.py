@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,12 +15,15 @@ from armlite.sizes import hint, mapped
 from armlite_cl.building import Program
 from armlite_cl.device import Device
 from armlite_cl.kernels.code import Constant, Kernel
+from armlite_cl.kernels.target import Target
 from armlite_cl.launches import Schedule
 from armlite_cl.memory import Allocation, Arena, Image, View, driver, upload
+from armlite_cl.relaying import build_relay
 from armlite_cl.running.launcher import Launcher
 from armlite_cl.running.open_sizes import OpenLauncher
+from armlite_cl.running.relays import Relay
 from armlite_cl.running.script import Script
-from armlite_cl.saving.stored import saved
+from armlite_cl.saving.stored import saved, saved_relay
 
 _TIMED_RUNS = 15
 
@@ -36,15 +40,18 @@ class ScriptedWorkload(Workload):
         self.scratch_bytes = script.scratch_bytes
         self.replays = False
         """Whether its tasks use a command buffer, if the device has them. It is set before any is bound."""
+        self.relay: Relay | None = None
+        """So is this."""
 
     def bind(self, inputs: Sequence[View | Slot], outputs: Sequence[View | Slot], scratch: View) -> Task:
         launcher = self.launcher([*inputs, *outputs], scratch)
         return Task(launcher.run, None, launcher.held_bytes)
 
     def launcher(self, ports: Sequence[View | Slot], scratch: View) -> Launcher:
+        parts = self._script, self._program, self._constants, ports, scratch, self.relay
         if self._script.is_open:
-            return OpenLauncher(self._script, self._program, self._constants, ports, scratch, self._outputs)
-        launcher = Launcher(self._script, self._program, self._constants, ports, scratch)
+            return OpenLauncher(*parts, self._outputs)
+        launcher = Launcher(*parts)
         if self.replays:
             launcher.record()
         return launcher
@@ -58,7 +65,7 @@ class ClWorkload(ScriptedWorkload):
         device, subgraph = program.device, schedule.subgraph
         script, self._recipes = schedule.script(kernels, device)
         super().__init__(script, program, [_resident(constant, device) for constant in self._recipes], subgraph.outputs)
-        self._subgraph, self._replays_slowly = subgraph, False
+        self._subgraph, self._kernels, self._replays_slowly = subgraph, list(kernels.values()), False
         place = {chain: index for index, chain in enumerate(schedule.chains)}
         self._group_of_launch = [place[schedule.launches[index].chain] for index in kernels]
         labels: list[dict[str, None]] = [{} for _ in schedule.chains]
@@ -77,7 +84,11 @@ class ClWorkload(ScriptedWorkload):
         return Task(launcher.run, profile, launcher.held_bytes)
 
     def save(self) -> dict[str, Any]:
-        return saved(self._script, self._program, self._recipes, self._subgraph.layers, self._replays_slowly)
+        record = saved(self._script, self._program, self._recipes, self._subgraph.layers, self._replays_slowly)
+        return record | saved_relay(self.relay)
+
+    def add_relay(self, target: Target) -> None:
+        self.relay = build_relay(self._script, self._kernels, self._program.device, target)
 
     def trial(self) -> Launcher:
         """One with memory of its own, for the sizes at hand. The inputs are zeros, which are sound indices."""
@@ -90,22 +101,25 @@ class ClWorkload(ScriptedWorkload):
 
     def tune_replay(self) -> None:
         """Keep the command buffer only if whole runs are no slower with it."""
-        if self._script.is_open:
-            return
-        cache = DiskCache("cl-tuning")
-        key = "\n".join([self._program.device.identity, "command buffer", repr(self._script.calls)])
-        if (verdict := cache.get(key)) is None:
-            direct, replayed = self._time_both_ways()
-            cache.put(key, verdict := b"slower" if replayed > direct else b"no slower")
-        self._replays_slowly = verdict == b"slower"
+        (without := copy.copy(self)).replays = False
+        self._replays_slowly = self._is_slower_than(without, "command buffer")
         self.replays = not self._replays_slowly
 
-    def _time_both_ways(self) -> list[float]:
-        launchers = []
-        for replays in (False, True):
-            self.replays = replays
-            launchers.append(self.trial())
-        return list(np.median([[each.time_whole() for each in launchers] for _ in range(_TIMED_RUNS)], axis=0))
+    def tune_relay(self) -> None:
+        (without := copy.copy(self)).relay = None
+        if self.relay and self._is_slower_than(without, "relay"):
+            self.relay = None
+
+    def _is_slower_than(self, other: ClWorkload, feature: str) -> bool:
+        if self._script.is_open:
+            return False
+        cache = DiskCache("cl-tuning")
+        key = "\n".join([self._program.device.identity, feature, repr(self._script.calls)])
+        if (verdict := cache.get(key)) is None:
+            launchers = other.trial(), self.trial()
+            theirs, ours = np.median([[each.time_whole() for each in launchers] for _ in range(_TIMED_RUNS)], axis=0)
+            cache.put(key, verdict := b"slower" if ours > theirs else b"no slower")
+        return verdict == b"slower"
 
 
 def _zeros(device: Device, nbytes: int) -> View:

@@ -144,3 +144,14 @@ def test_a_small_product_normalises_its_own_rows(device, op, family):
     network.output(network.fully_connected(rows, normal(12, 40)))
     assert launches_on_a_large_gpu(network, device) == 1
     assert_right(on_cl(network, limited(large=True), kernels=family), network, normal(37, 40) + 50)
+
+
+@pytest.mark.parametrize(("queries", "turned", "interleaved"), [(1, 16, False), (9, 8, False), (9, 12, True)])
+def test_attention_rotates_its_own_queries_but_not_its_keys(device, queries, turned, interleaved):
+    network = Network()
+    x, angles = network.input("x", (1, 2, queries, 16)), normal(1, 1, queries, turned)
+    tables = [network.constant(wave(angles)) for wave in (np.cos, np.sin)]
+    query, key = (network.apply(layers.Rotary(interleaved=interleaved), each, *tables) for each in (x, network.tanh(x)))
+    network.output(network.apply(layers.Attention(heads=2, scale=0.25), query, key, x))
+    assert launches_on_a_large_gpu(network, device) == 3
+    assert_matches_reference(network, limited(large=True))

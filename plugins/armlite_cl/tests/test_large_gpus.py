@@ -56,6 +56,13 @@ def test_attention_on_tensor_cores(monkeypatch, gpu):
     assert_matches_reference(add_attention(Network(), 41, 150, 36, window=(70, 9), align="end"), gpu, **HALF)
 
 
+@pytest.mark.parametrize(("keys", "size", "options"), [(300, 64, {}), (140, 10, {"window": (70, 0), "align": "end"})])
+def test_neighbours_share_the_keys_of_a_few_queries(gpu, keys, size, options):
+    network = add_attention(Network(), 2, keys, size, **options)
+    assert "by 8 in 32 slices" in kernels(on_cl(network, gpu))[0]
+    assert_matches_reference(network, gpu)
+
+
 def test_attention_stores_no_scores_and_guards_queries_that_see_nothing(gpu):
     network = add_attention(Network(), 19, 150, 10, guard="nan")
     query, key, value, mask = (normal(*tensor.shape, seed=seed) for seed, tensor in enumerate(network.sources))

@@ -15,7 +15,7 @@ import armlite_cl
 from armlite import ArmliteError, Network, Quantization, layers
 from armlite.runtime import rooms
 from armlite.testing import assert_matches_reference
-from armlite_cl import building, memory, tuner
+from armlite_cl import building, memory, tuner, workload
 from plugins.armlite_cl.tests.support import (
     assert_right,
     dense,
@@ -34,14 +34,20 @@ from support.onnx.models import load
 
 
 @pytest.fixture
-def builds(monkeypatch):
+def no_relay(monkeypatch):
+    """It would be a second program, with a table of its own to send."""
+    monkeypatch.setattr(workload, "build_relay", lambda *_: None)
+
+
+@pytest.fixture
+def builds(monkeypatch, no_relay):
     sources, build = [], building._build
     monkeypatch.setattr(building, "_build", lambda *given: sources.append(given[1]) or build(*given))
     return sources
 
 
 @pytest.fixture
-def host_bytes(monkeypatch, device):
+def host_bytes(monkeypatch, device, no_relay):
     """The size of each copy between the host and the device."""
     sizes, copy = [], cl.enqueue_copy
 

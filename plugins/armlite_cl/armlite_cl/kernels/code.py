@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -161,6 +161,16 @@ class Pointer(Reader):
         return f"(*(__global const {vector_type(ctype, width)}*)({self.name} + ({index})))"
 
 
+class Text(NamedTuple):
+    """The parts of a kernel's source."""
+
+    before: str
+    """The extensions and functions that it needs."""
+    arrays: Mapping[str, tuple[str, int]]
+    """The type and the length of each in local memory, by name."""
+    body: str
+
+
 @dataclass(frozen=True)
 class Kernel:
     label: str
@@ -168,6 +178,7 @@ class Kernel:
     name: str
     """Follows from the text, so that layers which are alike share one function."""
     source: str
+    text: Text
     arguments: Mapping[Source, Pointer]
     """Each is passed as a buffer and an offset in bytes. So is an image, whose offset is 0."""
     groups: int
@@ -175,6 +186,8 @@ class Kernel:
     group_size: int
     is_tunable: bool = True
     """Whether a timing on zeros, at the sizes at hand, says anything about later runs."""
+    macs: int = 0
+    """About how many multiplications each work group of a product or an attention does."""
 
 
 Variants = Mapping[str, Callable[[], Kernel]]
@@ -328,8 +341,9 @@ class Code:
         attribute = f"__attribute__((reqd_work_group_size({group_size}, 1, 1))) " if fixed else ""
         name = f"k{_digest(attribute + text)}"
         before = "".join(f"#pragma OPENCL EXTENSION {extension} : enable\n" for extension in self._extensions)
-        whole = f"{before}{helpers.definitions(text, self.target)}__kernel {attribute}void {name}{text}"
-        return Kernel(label, name, whole, self._arguments, groups, group_size)
+        before += helpers.definitions(text, self.target)
+        whole = f"{before}__kernel {attribute}void {name}{text}"
+        return Kernel(label, name, whole, Text(before, self._locals, body), self._arguments, groups, group_size)
 
 
 def _digest(text: str) -> str:

@@ -32,6 +32,8 @@ class Target:
     """Whose instruction it has for the sum of four 8-bit products."""
     matrix_unit: Literal["ptx", "plain"] | None = None
     """How NVIDIA's tensor cores are spelled. "plain" acts them out in OpenCL C, so that any device can test them."""
+    relay: Literal["ptx", "plain"] | None = None
+    """How one work group waits for another, where it can. "plain" lets a CPU test that."""
     image_size: tuple[int, int] = (0, 0)
     """The greatest width and height of an image."""
     prefers_images: bool = False

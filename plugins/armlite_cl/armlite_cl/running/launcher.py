@@ -19,6 +19,7 @@ from armlite_cl.device import Device, keep_after_fork
 from armlite_cl.memory import Allocation, View, driver
 from armlite_cl.running.enqueue import Launch, prepare
 from armlite_cl.running.recording import Recording
+from armlite_cl.running.relays import Relay, Relays
 from armlite_cl.running.script import Argument, Script
 
 _MOST_AHEAD = 4
@@ -59,6 +60,7 @@ class Launcher:
         constants: Sequence[Allocation],
         ports: Sequence[View | Slot],
         scratch: View,
+        relay: Relay | None,
     ) -> None:
         self.queue, self.device, self._offset_type = scratch.arena.queue, program.device, script.offset_type
         self._flags, self._keep = _Flags(script.faults, program.device), (scratch, program)
@@ -76,6 +78,7 @@ class Launcher:
                     self._uses[argument].append((instance, 2 * index))
                 items = self.items.setdefault(count, ctypes.c_size_t(hint(count)))
                 self._launches.append(Launch(instance, items, call.group_size))
+            self._relays = Relays(relay, script, self._launches, self.queue) if relay else None
             for number, port in enumerate(ports):
                 if isinstance(port, View):
                     self.put(("port", number), port)
@@ -86,7 +89,7 @@ class Launcher:
                     self.put((kind, number), (constants[number], 0))
                 elif kind == "fault":
                     self.put((kind, number), self._flags.place(number))
-        self._enqueue = prepare(self.queue, self._launches)
+        self._enqueue = self._relays.enqueue if self._relays else prepare(self.queue, self._launches)
         self._recording: Recording | None = None
         self._timing_queue: cl.CommandQueue | None = None
         keep_after_fork(self)
@@ -99,6 +102,8 @@ class Launcher:
             for kernel, index in self._uses.get(argument, ()):
                 kernel.set_arg(index, buffer)
                 kernel.set_arg(index + 1, offset)
+            if self._relays:
+                self._relays.put(argument, buffer, place[1])
             self.places[argument] = place
 
     def record(self) -> None:

@@ -18,6 +18,7 @@ from armlite_cl.kernels.tables import RECIPES
 from armlite_cl.memory import Allocation, Arena, View, driver
 from armlite_cl.memory.copies import copy_within
 from armlite_cl.running.launcher import Launcher
+from armlite_cl.running.relays import Relay
 from armlite_cl.running.script import Script
 
 Result = TypeVar("Result")
@@ -95,10 +96,11 @@ class OpenLauncher(Launcher):
         constants: Sequence[Allocation],
         ports: Sequence[View | Slot],
         scratch: View,
+        relay: Relay | None,
         outputs: Sequence[Tensor],
     ) -> None:
         """The last of the ports are those of the `outputs`."""
-        super().__init__(script, program, constants, ports, scratch)
+        super().__init__(script, program, constants, ports, scratch, relay)
         self._finds, first = script.finds, len(ports) - len(outputs)
         slots = [(port, slot, block) for port, block in script.slots if isinstance(slot := ports[port], Slot)]
         inputs = {block: slot for port, slot, block in slots if port < first}

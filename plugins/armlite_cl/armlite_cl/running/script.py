@@ -46,6 +46,12 @@ class Script(NamedTuple):
     """Arrays that follow from a run's sizes: the name of one of `kernels.tables.RECIPES`, and its arguments."""
     finds: Sequence[Find]
 
+    def buffer_of(self, argument: Argument) -> Argument:
+        """The same for arguments that are sure to lie in one buffer. An input or an output may have its own."""
+        kind, number = argument
+        is_apart = kind in ("port", "constant") or (kind == "block" and any(number == n for _, n in self.slots))
+        return argument if is_apart else (kind, -1)
+
     @property
     def is_open(self) -> bool:
         return bool(self.blocks or self.tables or self.finds)

@@ -17,6 +17,7 @@ from armlite_cl.device import Device
 from armlite_cl.kernels.code import Constant
 from armlite_cl.kernels.target import Target
 from armlite_cl.memory import Allocation, Image, upload
+from armlite_cl.running.relays import Leg, Relay, Stretch
 from armlite_cl.running.script import Call, Find, Script
 from armlite_cl.saving.needs import KHRONOS_DOT, lacking, needs_of
 
@@ -44,6 +45,21 @@ def saved(
         "finds": [list(find) for find in script.finds],
         "replays_slowly": replays_slowly,
     }
+
+
+def saved_relay(relay: Relay | None) -> dict[str, Any]:
+    """A reader may pass over it, as the calls give the same answers one by one."""
+    if relay is None:
+        return {}
+    stretches = [[first, list(map(list, legs))] for first, legs in relay.stretches]
+    return {"relay": {"kind": relay.kind, "source": relay.program.source.encode(), "stretches": stretches}}
+
+
+def restored_relay(record: Mapping[str, Any], device: Device, target: Target) -> Relay | None:
+    if (relay := record.get("relay")) is None or relay["kind"] != target.relay:
+        return None
+    stretches = [Stretch(first, list(map(Leg._make, legs))) for first, legs in relay["stretches"]]
+    return Relay.built(device, relay["kind"], relay["source"].decode(), stretches)
 
 
 def restored(record: Mapping[str, Any], device: Device, target: Target) -> tuple[Script, Program, list[Allocation]]:

@@ -6,7 +6,7 @@ from armlite import layers
 from armlite.backends import Layer
 from armlite.sizes import symbols_in
 from armlite_cl.kernels import indexing
-from armlite_cl.kernels.code import Code, IndexFault, Variants, c_type, literal
+from armlite_cl.kernels.code import Code, IndexFault, Reader, Variants, c_type, literal, pack, vector_type
 from armlite_cl.kernels.job import Job, write
 from armlite_cl.kernels.support import MOVABLE, register
 
@@ -15,27 +15,48 @@ def _rotary_refusal(layer: Layer) -> str | None:
     return "the size of its heads is open" if symbols_in(tuple(t.shape[3] for t in layer.inputs)) else None
 
 
+class Rotated(Reader):
+    """The output of a rotary embedding."""
+
+    ctype = "float"
+
+    def __init__(self, layer: Layer, code: Code) -> None:
+        self._code, self._layer = code, layer
+
+    def load(self, index: str, width: int = 1) -> str:
+        code, (x, *tables), (turned, apart) = self._code, self._layer.inputs, _pairing(self._layer)
+        if _rotary_width(self._layer) % width:
+            return pack("float", [self.load(f"{index} + {lane}") for lane in range(width)])
+        index, sizes, vector = code.let("uint", index, "index"), x.info.sizes, vector_type("float", width)
+        *outer, at = indexing.coordinates(index, sizes)
+        is_second = f"{at} / {apart} % 2"
+        cos, sin = (
+            code.read(t).load(indexing.dot([*outer, at], indexing.broadcast_strides(t.info.sizes, sizes)), width)
+            for t in tables
+        )
+        value = code.read(x).load(index, width)
+        partner = code.read(x).load(f"{index} + ({is_second} ? -{apart} : {apart})", width)
+        rotated = f"({value} * {cos} + {partner} * ({vector})({is_second} ? 1 : -1) * {sin})"
+        return rotated if turned == sizes[3] else f"({at} < {turned} ? {rotated} : {value})"
+
+
+def _pairing(layer: Layer) -> tuple[int, int]:
+    """How many values of each head are turned, and how far apart those of a pair lie."""
+    assert isinstance(layer.descriptor, layers.Rotary)
+    turned = layer.inputs[1].info.sizes[3]
+    return turned, 1 if layer.descriptor.interleaved else turned // 2
+
+
+def _rotary_width(layer: Layer) -> int:
+    return indexing.vector_width(layer.inputs[0].info.sizes[3], *_pairing(layer))
+
+
 @register(layers.Rotary, dtypes=["float32"], check=_rotary_refusal)
 def rotary(job: Job) -> list[Variants]:
-    op, (x, *tables) = job.layer.descriptor, job.layer.inputs
-    assert isinstance(op, layers.Rotary)
-    sizes, turned = x.info.sizes, tables[0].info.sizes[3]
-    apart = 1 if op.interleaved else turned // 2
-    width = indexing.vector_width(sizes[3], turned, apart)
+    width = _rotary_width(job.layer)
 
     def compute(code: Code, index: str) -> list[str]:
-        *outer, at = indexing.coordinates(index, sizes)
-        vector = c_type(x.dtype, width)
-        value = code.let(vector, code.read(x).load(index, width), "value")
-        with code.block(f"if ({at} < {turned})"):
-            cos, sin = (
-                code.read(t).load(indexing.dot([*outer, at], indexing.broadcast_strides(t.info.sizes, sizes)), width)
-                for t in tables
-            )
-            is_second = code.let("uint", f"{at} / {apart} % 2", "is_second")
-            partner = code.let(vector, code.read(x).load(f"{index} + ({is_second} ? -{apart} : {apart})", width))
-            code.line(f"{value} = {value} * {cos} + ({is_second} ? {partner} : -{partner}) * {sin};")
-        return code.lanes("float", value, width)
+        return code.lanes("float", Rotated(job.layer, code).load(index, width), width)
 
     return [job.each_output("rotary", width, compute)]
 

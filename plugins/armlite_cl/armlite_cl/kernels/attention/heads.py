@@ -186,8 +186,11 @@ class Running:
                     score = f"{scores}[{i}][{j}].s{lane}"
                     code.line(f"{score} = {keys[j]} + {lane} < {self.length} ? {score} : {HIDDEN};")
 
-    def weigh(self, i: str, peak: str, vectors: Sequence[str]) -> None:
-        """Turn vectors of scores into weights. `peak` is the greatest new score of all who share the query."""
+    def weigh(self, i: str, peak: str, vectors: Sequence[str], copies: int = 1) -> None:
+        """Turn vectors of scores into weights. `peak` is the greatest new score of all who share the query.
+
+        `copies` is how many of them hold these very scores. Only the first then counts them.
+        """
         code, old, total = self.code, f"{self._peaks}[{i}]", f"{self._totals}[{i}]"
         peak = code.let("float", f"fmax({old}, {peak})", "peak")
         shrink = self._factor(old, peak)
@@ -197,7 +200,8 @@ class Running:
         for vector in vectors:
             weights = [f"{self._exp}({vector}.s{lane} - {peak})" for lane in range(4)]
             code.line(f"{vector} = {pack('float', weights)};")
-            code.line(f"{total} += ({vector}.x + {vector}.y) + ({vector}.z + {vector}.w);")
+            counts = f"if ({self.x} == 0) " if copies > 1 else ""
+            code.line(f"{counts}{total} += ({vector}.x + {vector}.y) + ({vector}.z + {vector}.w);")
             if self.heads.op.guard == "nan":  # only the total need remember it
                 code.line(f"{vector} = fmax({vector}, 0.0f);")
 

@@ -53,7 +53,8 @@ def _refusal(layer: Layer) -> str | None:
 @register(layers.Attention, dtypes=["float32"], check=_refusal, features=_FEATURES)
 def attention(job: Job) -> list[Variants]:
     heads = Heads(job)
-    many, for_few = beyond_few(heads.queries), _direct(heads, direct.FOR_FEW_QUERIES)
+    crews = direct.WITH_SHUFFLES * bool(job.target.matrix_unit) + direct.FOR_FEW_QUERIES
+    many, for_few = beyond_few(heads.queries), _direct(heads, crews)
     if many == 1 or not for_few:
         return _for_many(job, heads)
     return only_when(1 - many, [for_few]) + (only_when(many, _for_many(job, heads)) if many else [])
@@ -88,8 +89,9 @@ def _offer(heads: Heads, family: str, crew: Crew, local_vectors: int, compute: C
     def write() -> Kernel:
         compute(code := heads.job.code(), heads, crew)
         kernel = code.kernel(f"attention, {name}", crew.groups(heads), crew.group_size)
+        macs = crew.queries * usual(heads.keys) * (heads.size + heads.value_size)
         # Lengths of zero, or a cache that has yet to grow, would favour whichever shares out the least work.
-        return replace(kernel, is_tunable=heads.lengths is None and heads.op.keys is None)
+        return replace(kernel, is_tunable=heads.lengths is None and heads.op.keys is None, macs=macs)
 
     is_allowed = crew.group_size <= target.group_size and local_vectors * VECTOR_BYTES < target.local_bytes
     return {name: write} if is_allowed else {}

@@ -76,7 +76,8 @@ def product_kernel(job: Job, product: Product, tiling: Tiling) -> Kernel:
         packed.compute(Tile(code, product, tiling, (unit.down, unit.across)), unit)
     else:
         (tiled if tiling.staged else direct).compute(Tile(code, product, tiling))
-    return code.kernel(f"{product.label}, {tiling}", math.prod(tiling.grid(product.extent)), tiling.group_size)
+    kernel = code.kernel(f"{product.label}, {tiling}", math.prod(tiling.grid(product.extent)), tiling.group_size)
+    return dataclasses.replace(kernel, macs=tiling.block_rows * 4 * tiling.block_vectors * product.extent.usual.terms)
 
 
 def choices(product: Product, extent: Extent, target: Target, normalises: bool) -> list[Tiling]:
