@@ -56,9 +56,10 @@ def test_a_pin_that_cannot_be_honoured_is_an_error(shape, pins, message):
 class Clock:
     """Moves only when a backend says that it has worked, so that no test depends on the machine's speed."""
 
-    now = 0.0
+    now = spinning_until = 0.0
 
-    def backend(self, name, per_layer, takes=lambda layer: True, per_copy=None):
+    def backend(self, name, per_layer, takes=lambda layer: True, per_copy=None, spin=0.0):
+        """A host's threads `spin` for so long after its run, in which a device takes three times as long."""
         clock = self
 
         class Memory(PlanarMemory):
@@ -76,7 +77,9 @@ class Clock:
 
                 def run():
                     task.run()
-                    clock.now += per_layer * len(self.subgraph.layers)
+                    is_slowed = per_copy is not None and clock.now < clock.spinning_until
+                    clock.now += per_layer * len(self.subgraph.layers) * (3 if is_slowed else 1)
+                    clock.spinning_until = max(clock.spinning_until, clock.now + spin)
 
                 return Task(run)
 
@@ -112,6 +115,11 @@ def test_auto_drops_an_island_that_costs_more_than_it_saves(clock, order):
     assert homes(model) == {"lone": "host", "gap": "host", **dict.fromkeys("abcdef", "gpu")}
     assert "island" in model.placement[0].refusals["gpu"]
     assert_right(model, network)
+
+
+def test_auto_times_a_backend_once_its_rivals_threads_have_stopped(clock):
+    backends = clock.backend("host", 2e-4, spin=0.002), clock.backend("gpu", 1e-4, per_copy=1e-5)
+    assert set(homes(optimize(chain("a", "b"), ["auto", *backends])).values()) == {"gpu"}
 
 
 def test_auto_remembers_for_the_same_graph_and_threads_only(clock):

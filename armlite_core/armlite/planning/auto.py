@@ -25,6 +25,9 @@ from armlite.tensor import Array, Tensor
 
 _RACE_SECONDS = 0.3
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
+_SETTLING_SECONDS = 0.003
+"""For so long after a rival's run, its data may fill the caches and its threads may spin."""
+_TURN_SECONDS, _MOST_RUNS = 0.002, 100
 _HOPELESS = 4
 """A candidate that takes this many times as long as the leader is not timed further."""
 _MARGIN = 0.98
@@ -161,8 +164,16 @@ def _race(stopwatches: Sequence[Stopwatch]) -> list[float]:
         if leader and (len(contenders) == 1 or time.perf_counter() > deadline):
             break
         for stopwatch, record in contenders:
-            record.append(min(stopwatch.whole(), stopwatch.whole()))  # the first finds the rival's data in the caches
+            _runs(stopwatch, _SETTLING_SECONDS)
+            record.append(median(_runs(stopwatch, _TURN_SECONDS)))
     return [median(record) for record in times]
+
+
+def _runs(stopwatch: Stopwatch, seconds: float) -> list[float]:
+    times = [stopwatch.whole()]
+    while sum(times) < seconds and len(times) < _MOST_RUNS:
+        times.append(stopwatch.whole())
+    return times
 
 
 def _key(planner: Planner, graph: Graph) -> str:
