@@ -10,8 +10,11 @@ from armlite_cl.kernels import relay
 from armlite_cl.kernels.code import Kernel
 from armlite_cl.kernels.relay import MOST_ADDRESSES, MOST_BUFFERS, MOST_LEGS
 from armlite_cl.kernels.target import Target
-from armlite_cl.running.relays import LEAST_LEGS, Leg, Relay, Stretch, is_light
+from armlite_cl.running.relays import LEAST_LEGS, Leg, Relay, Stretch, loss
 from armlite_cl.running.script import Argument, Script
+
+_MOST_LOSS = 3.0
+"""In microseconds: about half of what the host takes to enqueue a launch."""
 
 
 def build_relay(script: Script, kernels: Sequence[Kernel], device: Device, target: Target) -> Relay | None:
@@ -21,7 +24,7 @@ def build_relay(script: Script, kernels: Sequence[Kernel], device: Device, targe
     teams = [relay.most_teams(kernel, target) for kernel in kernels]
     # Each run judges open sizes for itself.
     can_join = [
-        most > 0 and (isinstance(k.groups, Dim) or is_light(k.groups, most, k.macs, target.compute_units))
+        most > 0 and (isinstance(k.groups, Dim) or loss(k.groups, most, k.macs, target.compute_units) <= _MOST_LOSS)
         for k, most in zip(kernels, teams)
     ]
     runs = [run for run in _runs(script, can_join) if sum(hint(kernels[n].groups) > 0 for n in run) >= LEAST_LEGS]

@@ -63,6 +63,17 @@ def dense(rows=3):
     return network
 
 
+def mixer(rows=5, depth=3):
+    """Small launches that reuse each other's memory. Its weights are spelled out, as a stored file holds them."""
+    network = Network()
+    x, places = network.input("x", (rows, 96)), np.arange(96)
+    for turn in range(depth):
+        shuffled = network.apply(layers.Gather(axis=1), x, network.constant((35 * places + turn) % 96))
+        x = network.add(network.softmax(network.mul(shuffled, np.float32((places + turn) % 7 - 3) / 2)), x)
+    network.output(x, "y")
+    return network
+
+
 def add_convolution(network, x, filters, seed=0, **options):
     """A padded 3x3 convolution with a bias, in the number format of its input."""
     shape = (filters, 3, 3, x.shape[-1] // options.get("groups", 1))

@@ -3,6 +3,7 @@
 It compiles quickly and runs slowly, so it gets many cases of the light layers and a few small heavy ones.
 """
 
+import dataclasses
 import shutil
 
 import pytest
@@ -10,9 +11,10 @@ import pytest
 from armlite import Network, layers
 from armlite.testing import assert_matches_reference, check_backend
 from armlite_cl import memory
+from armlite_cl.device import open_device
 from armlite_cl.kernels.products import families
 from armlite_cl.kernels.products.tile import Tiling
-from armlite_cl.running import open_sizes
+from armlite_cl.running import launcher, open_sizes, relays
 from plugins.armlite_cl.tests.support import (
     add_attention,
     add_byte_products,
@@ -21,6 +23,7 @@ from plugins.armlite_cl.tests.support import (
     in_python,
     insist_on_features,
     limited,
+    mixer,
     normal,
     on_cl,
     picture,
@@ -97,6 +100,17 @@ def large_gpu_layers():
     assert_matches_reference(network, limited(large=True, compute_units=1, group_size=16))
 
 
+def relays_and_shared_keys():
+    """With one compute unit, as the simulator knows of no order between work groups."""
+    insist_on_features()
+    device = open_device(None)
+    device.target = dataclasses.replace(device.target, large=True, compute_units=1, matrix_unit="plain", relay="plain")
+    launcher.prepare = None  # so only a relay can run it
+    assert_right(on_cl(mixer()), mixer(), normal(5, 96))
+    launcher.prepare = relays.prepare
+    assert_matches_reference(add_attention(Network(), 1, 131, 10), "cl")
+
+
 def sizes_that_vary():
     network = pictures()
     model = on_cl(network)
@@ -141,7 +155,9 @@ def findings(missing, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kernels", [light_layers, heavy_layers, large_gpu_layers, sizes_that_vary, images])
+@pytest.mark.parametrize(
+    "kernels", [light_layers, heavy_layers, large_gpu_layers, relays_and_shared_keys, sizes_that_vary, images]
+)
 def test_kernels_stay_in_bounds_and_do_not_race(findings, kernels):
     assert findings(kernels) == ""
 

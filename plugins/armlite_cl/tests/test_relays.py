@@ -4,18 +4,20 @@ import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
 import pytest
 
 import armlite
-from armlite import ArmliteError, Network, layers
+from armlite import ArmliteError, layers
+from armlite.compiled import restoring
 from armlite_cl import plugin, relaying, tuner
 from armlite_cl.kernels import relay
 from armlite_cl.memory import copies
 from armlite_cl.running import launcher, relays
-from plugins.armlite_cl.tests.support import assert_right, normal, on_cl
+from plugins.armlite_cl.tests.support import assert_right, mixer, normal, on_cl
 from support.onnx import decoders
 from support.onnx.chat import Chat
 
@@ -44,18 +46,6 @@ def launched(monkeypatch):
     for module in (relays, launcher):
         monkeypatch.setattr(module, "prepare", watched)
     return found
-
-
-def mixer(rows=5, depth=3):
-    """Each launch reads what many groups of the one before wrote, and soon overwrites what those read."""
-    network = Network()
-    x = network.input("x", (rows, 96))
-    for seed in range(depth):
-        order = np.random.default_rng(seed).permutation(96)
-        shuffled = network.apply(layers.Gather(axis=1), x, network.constant(order))
-        x = network.add(network.softmax(network.mul(shuffled, normal(96, seed=seed))), x)
-    network.output(x, "y")
-    return network
 
 
 def test_it_gives_the_bytes_of_separate_launches_run_after_run(gpu, launched):
@@ -142,3 +132,11 @@ def test_the_tuner_chooses_and_a_file_remembers(monkeypatch, gpu, launched, tmp_
     assert_right(armlite.load_compiled(path), mixer(), normal(5, 96))
     assert_right(armlite.load_compiled(path, options={"cl": {"relay": False}}), mixer(), normal(5, 96))
     assert launched == ([False] * 6 if is_slower else [True]) + [False] * 6
+
+
+def test_a_stored_one_is_used_where_it_suits_and_passed_over_elsewhere(monkeypatch, device, gpu, launched):
+    monkeypatch.setattr(restoring.host, "machine", lambda: "aarch64")
+    monkeypatch.setattr(restoring.host, "features", lambda _: frozenset())
+    model = armlite.load_compiled(Path(__file__).parent / "files" / "1-relay.armlite")
+    assert_right(model, mixer(None), normal(3, 96))
+    assert launched == ([True] if device.target.relay == "plain" else [False] * 6)

@@ -116,8 +116,13 @@ def most_teams(kernel: Kernel, target: Target) -> int:
         return 0
     if target.relay == "plain" and "barrier(" in text.body and kernel.group_size != size:
         return 0  # only PTX has barriers for a part of a group
-    room = (target.local_bytes - _OWN_BYTES) // max(_layout(kernel)[-1], 1)
-    return max(min(size // kernel.group_size, room, _MOST_TEAMS), 0)
+    return teams_that_fit(kernel.group_size, _layout(kernel)[-1], target)
+
+
+def teams_that_fit(group_size: int, local_bytes: int, target: Target) -> int:
+    assert target.relay
+    room = (target.local_bytes - _OWN_BYTES) // max(local_bytes, 1)
+    return max(min(SIZES[target.relay] // group_size, room, _MOST_TEAMS), 0)
 
 
 def source(legs: Sequence[Kernel], target: Target) -> str:

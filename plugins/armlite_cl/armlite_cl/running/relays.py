@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +20,15 @@ from armlite_cl.running.enqueue import Launch, prepare
 from armlite_cl.running.script import Argument, Script
 
 LEAST_LEGS = 3
-_MOST_LOSS = 3.0
-"""In microseconds: about half of what the host takes to enqueue a launch."""
+_MOST_MEAN_LOSS = 2.0
+_REMEMBERED_BYTES = 1 << 20
 _COUNTERS = 128
 """Two are used, far enough apart to share no line of a cache."""
+_ROW_BYTES = 16
+
+_Plan = tuple[Array | None, list[Callable[[], None]]]
+"""For some counts of work items: the rows, if any relay runs, and what to enqueue. A leg's row holds where its tickets
+end, its teams and number, its work groups, and its first address."""
 
 
 class Leg(NamedTuple):
@@ -42,13 +47,13 @@ class Stretch(NamedTuple):
     legs: Sequence[Leg]
 
 
-def is_light(groups: Any, teams: Any, macs: Any, compute_units: int) -> Any:
-    """Whether a launch, or each in arrays of them, is better off as a leg. The estimate is fitted to Hopper.
+def loss(groups: Any, teams: Any, macs: Any, compute_units: int) -> Any:
+    """The microseconds that a launch, or each in arrays of them, takes longer as a leg. It is fitted to Hopper.
 
     A relay holds fewer work groups at a time than the device would, so it loses on all but their first wave.
     """
     waves, millions = -(-groups // (teams * compute_units)), groups * macs / 1e6
-    return (waves - 1) * (0.8 + millions / 25) + millions / 150 <= _MOST_LOSS
+    return (waves - 1) * (0.8 + millions / 25) + millions / 150
 
 
 class Relay(NamedTuple):
@@ -81,13 +86,13 @@ class Relays:
         self._items = list({id(launches[index].items): launches[index].items for index in members}.values())
         self._item_of_leg = [list(map(id, self._items)).index(id(launches[index].items)) for index in members]
 
-        self._rows = np.zeros((len(members), 4), np.uint32)
-        """For each leg: where its tickets end, its teams and number, its work groups, and its first address."""
+        self._first_addresses = np.zeros(len(members), int)
         self._addresses = np.zeros(sum(len(script.calls[index].arguments) for index in members), np.uint64)
         """For each argument of each leg: its offset, and its buffer's number among the relay's parameters."""
         zeros = np.zeros(_COUNTERS, np.uint32)
         self._counters = Allocation(device, zeros.nbytes, flags.READ_WRITE | flags.COPY_HOST_PTR, zeros)
-        self._posted = [Allocation(device, table.nbytes, flags.READ_ONLY) for table in (self._rows, self._addresses)]
+        sizes = _ROW_BYTES * len(members), self._addresses.nbytes
+        self._posted = [Allocation(device, nbytes, flags.READ_ONLY) for nbytes in sizes]
 
         self._uses: defaultdict[Argument, list[tuple[cl.Kernel, int, int]]] = defaultdict(list)
         """For each use of an argument: the kernel, the buffer's number there, and the place among the addresses."""
@@ -99,8 +104,9 @@ class Relays:
         edges = [0, *(edge for first, legs in relay.stretches for edge in (first, first + len(legs))), len(launches)]
         self._plain = [prepare(queue, launches[first:stop]) for first, stop in itertools.pairwise(edges)]
         """The launches before the first stretch, that stretch, those before the next, and so on."""
-        self._chosen = self._plain
-        self._fitted: list[int] | None = None
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._rows: Array | None = None
+        """Those on the device."""
         self._has_moved = True
 
     def put(self, argument: Argument, buffer: cl.Buffer, offset: int) -> None:
@@ -113,18 +119,23 @@ class Relays:
         if self._has_moved:
             cl.enqueue_copy(self._queue, self._posted[1].buffer, self._addresses)
             self._has_moved = False
-        if (counts := [items.value for items in self._items]) != self._fitted:
-            self._fitted = None  # in case this is interrupted
-            self._fit(np.array(counts)[self._item_of_leg] // self._group_sizes)
-            self._fitted = counts
-        for enqueue in self._chosen:
+        if (counts := tuple(items.value for items in self._items)) not in self._plans:
+            if len(self._plans) * _ROW_BYTES * len(self._item_of_leg) > _REMEMBERED_BYTES:
+                self._plans.clear()
+            self._plans[counts] = self._plan(counts)
+        rows, chosen = self._plans[counts]
+        if rows is not None and rows is not self._rows:
+            self._rows = None  # in case this is interrupted
+            cl.enqueue_copy(self._queue, self._posted[0].buffer, rows)
+            self._rows = rows
+        for enqueue in chosen:
             enqueue()
 
     def _bind(self, kernel: cl.Kernel, script: Script, stretch: Stretch, row: int, address: int) -> int:
         """Give a stretch its part of the tables, from this row and address on. It returns the addresses taken."""
         buffers, taken = dict[Argument, int](), 0
         for place, call in enumerate(script.calls[stretch.first : stretch.first + len(stretch.legs)]):
-            self._rows[row + place, 3] = taken
+            self._first_addresses[row + place] = taken
             for argument in call.arguments:
                 number = buffers.setdefault(script.buffer_of(argument), len(buffers))
                 self._uses[argument].append((kernel, number, address + taken))
@@ -135,15 +146,16 @@ class Relays:
             kernel.set_arg(index, value)
         return taken
 
-    def _fit(self, groups: Array) -> None:
-        numbers, most_teams, macs = self._legs
+    def _plan(self, counts: Sequence[int]) -> _Plan:
+        groups, (numbers, most_teams, macs) = np.array(counts)[self._item_of_leg] // self._group_sizes, self._legs
+        losses = loss(groups, most_teams, macs, self._units) * (groups > 0)
+        legs, lost = np.add.reduceat([groups > 0, losses], self._starts, axis=1)
+        chosen, worthwhile = list(self._plain), np.flatnonzero((legs >= LEAST_LEGS) & (lost <= _MOST_MEAN_LOSS * legs))
+        if not worthwhile.size:
+            return None, chosen
+        for index in worthwhile:
+            chosen[2 * index + 1] = self._relayed[index]
         teams = np.clip(-(-groups // self._units), 1, most_teams)  # a leg first spreads over the whole device
         ends = np.cumsum(tickets := -(-groups // teams))
         ends -= np.repeat((ends - tickets)[self._starts], self._lengths)
-        self._rows[:, :3] = np.transpose([ends, teams << 16 | numbers, groups])
-        is_heavy = ~is_light(groups, most_teams, macs, self._units)
-        legs, heavy = np.add.reduceat([groups > 0, is_heavy], self._starts, axis=1, dtype=int)
-        self._chosen = list(self._plain)
-        for index in np.flatnonzero((legs >= LEAST_LEGS) & (heavy == 0)):
-            self._chosen[2 * index + 1] = self._relayed[index]
-        cl.enqueue_copy(self._queue, self._posted[0].buffer, self._rows)
+        return np.stack([ends, teams << 16 | numbers, groups, self._first_addresses], 1).astype(np.uint32), chosen

@@ -7,6 +7,7 @@ import functools
 import math
 
 from armlite.sizes import Dim
+from armlite_cl.kernels import relay
 from armlite_cl.kernels.code import Kernel, Variants, ceil_div, only_when, power_of_two
 from armlite_cl.kernels.job import Job
 from armlite_cl.kernels.products import direct, normalised, packed, tiled
@@ -46,6 +47,9 @@ _FOR_TENSOR_CORES = [
     for down, across, slices in groups
 ]
 _BEFORE_PLAIN = 6
+_MOST_MACS_TO_FIT = 25e6
+"""A larger product loses more by a tiling that suits a relay than by a launch of its own."""
+
 _DIRECT_TILES = [(4, 2), (4, 1), (2, 2), (2, 1), (1, 2), (1, 1)]
 _DIRECT_ITEMS_PER_UNIT = 256
 
@@ -77,7 +81,8 @@ def product_kernel(job: Job, product: Product, tiling: Tiling) -> Kernel:
     else:
         (tiled if tiling.staged else direct).compute(Tile(code, product, tiling))
     kernel = code.kernel(f"{product.label}, {tiling}", math.prod(tiling.grid(product.extent)), tiling.group_size)
-    return dataclasses.replace(kernel, macs=tiling.block_rows * 4 * tiling.block_vectors * product.extent.usual.terms)
+    macs = tiling.block_rows * 4 * tiling.block_vectors * product.extent.usual.terms
+    return dataclasses.replace(kernel, macs=macs * (2 if product.blocks else 1))  # unpacking costs as much again
 
 
 def choices(product: Product, extent: Extent, target: Target, normalises: bool) -> list[Tiling]:
@@ -176,7 +181,7 @@ def _cycles(tiling: Tiling, extent: Extent, target: Target) -> float:
     arithmetic = warps_per_scheduler * (quads * (16 * tile + load_cost * loads) + 44 * tile)
     traffic = groups * (tiling.block_rows + 4 * tiling.block_vectors) * extent.quads * vector_cost
     waiting = ceil_div(groups, resident) * (turns * turn_latency + 458)
-    return math.hypot(arithmetic, traffic, waiting)  # they overlap, but not perfectly
+    return math.hypot(arithmetic, traffic, waiting) * _as_leg(tiling, extent, target)  # they overlap, but not wholly
 
 
 def _packed_cycles(tiling: Tiling, extent: Extent, unit: Unit, target: Target, normalises: bool) -> float:
@@ -196,4 +201,13 @@ def _packed_cycles(tiling: Tiling, extent: Extent, unit: Unit, target: Target, n
     fetching = min(turns, 2 * ahead) * (loads + vectors) * 56  # instructions that run once come from far caches
     latency = ceil_div(turns, ahead) * 600 + turns * (20 * rows * vectors + 9.5 * loads) + 300 + 33 * tile
     moments = normalises * tiling.block_rows * extent.depth / tiling.group_size * (27 + 4.2 * warps)
-    return math.hypot(work, traffic, ceil_div(groups, resident) * latency + fetching) + moments
+    alone = math.hypot(work, traffic, ceil_div(groups, resident) * latency + fetching) + moments
+    return alone * _as_leg(tiling, extent, target)
+
+
+def _as_leg(tiling: Tiling, extent: Extent, target: Target) -> float:
+    """How many times as long a small product takes in a relay, which holds fewer work groups at a time."""
+    if not target.relay or extent.batches * extent.rows * extent.columns * extent.terms > _MOST_MACS_TO_FIT:
+        return 1.0
+    teams = max(relay.teams_that_fit(tiling.group_size, local_bytes(tiling), target), 1)
+    return math.pow(ceil_div(math.prod(tiling.grid(extent)), teams * target.compute_units), 0.7)
