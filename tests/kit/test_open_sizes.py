@@ -7,8 +7,10 @@ import pytest
 
 from armlite import Network, layers
 from armlite.backends import Slot, Task, Workload
+from armlite.optimizer.simplify.redundancy import remove_dead_layers
 from armlite.sizes import Misfit, RunSizes, hint
 from armlite.testing import assert_matches_reference, check_backend
+from armlite.testing.opening import Opening
 from support.toys import layerwise
 
 
@@ -134,3 +136,11 @@ def test_a_network_of_your_own_is_opened_where_it_says():
         assert_matches_reference(network, first_rows)
     with pytest.raises(AssertionError, match="meets no open size"):
         assert_matches_reference(network, layerwise(layers.Softmax, evaluate), open_sizes=True)
+
+
+def test_an_input_stays_modest_though_only_its_sizes_are_read():
+    network = Network()
+    network.output(network.apply(layers.ShapeOf(), network.input("x", (2,) * 4)))
+    opening = Opening(network, {"x": np.zeros((2,) * 4, np.float32)}, remove_dead_layers, "sizes")
+    drawn = [arrays["x"].nbytes for _, arrays in opening.inputs(opening.opened([(0, axis) for axis in range(4)]))]
+    assert 1 << 12 < max(drawn) <= 1 << 18

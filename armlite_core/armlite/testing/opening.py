@@ -99,6 +99,7 @@ class Opening:
             wishes.append({s: self._random.choice(_AROUND_TILES) for s in self._random.sample(symbols, len(symbols))})
         self._random.shuffle(wishes)
         extents = [tensor.info.extent for layer in graph.layers for tensor in layer.inputs + layer.outputs]
+        extents += (tensor.info.extent for tensor in graph.inputs.values())  # a layer may read only its sizes
         extents = [extent for extent in extents if symbols_in(extent) <= set(symbols)]
         room = max(_MODEST_BYTES, 2 * max(map(hint, extents), default=0))
         for wish in wishes:
