@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import armlite
+from armlite import layers
 from armlite.testing import CASE_TYPES, check_backend, make_case
 from armlite_cl.kernels import LAYERS
 from armlite_cl.plugin import ClBackend
@@ -68,3 +69,10 @@ def test_a_public_8_bit_model_gives_the_bytes_of_the_reference(models):
         model.run(sound).values() for model in (on_cl(network), armlite.optimize(network, ["ref"]))
     )
     np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("op", ["gelu", "gelu_tanh", "silu", "mish"])
+def test_an_activation_that_tends_to_zero_gets_there(op):
+    network = armlite.Network()
+    network.output(network.apply(layers.Unary(op=op), network.input("x", (5,))), "y")
+    np.testing.assert_allclose(on_cl(network).run(np.float32([-30, -1e3, -1e6, -3e9, -1e30]))["y"], 0, atol=1e-9)

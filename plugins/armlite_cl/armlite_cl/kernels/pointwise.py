@@ -18,6 +18,8 @@ POINTWISE = (*VIEWS, *ARITHMETIC, layers.Select)
 
 _UNIT = "({0} < 0.0f ? 0.0f : {0} > 1.0f ? 1.0f : {0})"
 _SOFTPLUS = "(fmax({x}, 0.0f) + log1p(exp(-fabs({x}))))"
+# A driver's tanh or erf may stop just short of -1, and a large x would magnify what is left.
+_GELU = "0.5f * {x} * ({x} < -6.0f ? 0.0f : 1.0f + %s)"
 _BUILT_IN = "tanh exp log sqrt erf sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil"
 _FLOAT_UNARY = {name: name + "({x})" for name in _BUILT_IN.split()} | {
     "leaky_relu": "{x} < 0.0f ? {x} * {alpha} : {x}",
@@ -28,8 +30,8 @@ _FLOAT_UNARY = {name: name + "({x})" for name in _BUILT_IN.split()} | {
     "hard_sigmoid": _UNIT.format("({x} * {alpha} + {beta})"),
     "hard_swish": "{x} * " + _UNIT.format("({x} * " + real(1 / 6) + " + 0.5f)"),
     "silu": "{x} / (1.0f + exp(-{x}))",
-    "gelu": "0.5f * {x} * (1.0f + erf({x} * M_SQRT1_2_F))",
-    "gelu_tanh": "0.5f * {x} * (1.0f + tanh(0.7978845608f * ({x} + 0.044715f * {x} * {x} * {x})))",
+    "gelu": _GELU % "erf({x} * M_SQRT1_2_F)",
+    "gelu_tanh": _GELU % "tanh(0.7978845608f * ({x} + 0.044715f * {x} * {x} * {x}))",
     "softplus": _SOFTPLUS,
     "softsign": "{x} / (1.0f + fabs({x}))",
     "mish": "{x} * tanh(" + _SOFTPLUS + ")",
