@@ -5,7 +5,7 @@ Before they start on one they wait until all those of earlier legs are done. Who
 group waits for one that the device has yet to start, however few of them fit on it.
 
 `running/relays.py` writes the tables from which it reads the legs. Compiled files hold this text, so any change to
-their layout needs a new name for each kind of relay.
+their layout, to `SIZES` or to `MOST_BUFFERS` needs a new name for each kind of relay.
 """
 
 from __future__ import annotations
